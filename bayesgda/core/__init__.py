@@ -1,0 +1,1 @@
+"""The mathematics: moments, covariance structures, mixtures and the pass over rows."""
