@@ -1,0 +1,1 @@
+"""Fitting: starts, EM, model search, priors, and exact, Gibbs and NUTS posteriors."""

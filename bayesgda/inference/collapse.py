@@ -1,0 +1,84 @@
+"""Tell a fit from a collapse: the likelihood of a mixture is unbounded at ties and at few rows.
+
+Nothing here compares a component with the total variance, so tight clusters far apart are sound.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bayesgda.core.arrays import Array, diagonal, safe_divide
+from bayesgda.core.mixture import Mixture
+from bayesgda.core.moments import Moments
+from bayesgda.core.structures import Structure
+from bayesgda.inference.supervised import SINGULAR
+
+
+class Flaw(NamedTuple):
+    """What is wrong with a fit. One that is not `fatal` is a true maximum, but probably chance."""
+
+    reason: str
+    fatal: bool = True
+    component: int | None = None
+    column: int | None = None
+
+
+COLLAPSED = Flaw("a component's variance fell to zero")
+
+
+def resolution(X: Array) -> Array:
+    """Return the smallest step between the values of each column, (d,)."""
+    ordered = np.sort(X, axis=0)
+    steps = np.diff(ordered, axis=0)
+    real = steps > 1e-14 * np.abs(ordered[1:])  # 0.1 + 0.2 and 0.3 are one value
+    smallest = np.where(real, steps, np.inf).min(0, initial=np.inf)
+    return np.where(np.isfinite(smallest), smallest, 0.0)
+
+
+class Floors(NamedTuple):
+    """The smallest variances, (d,), that the recorded numbers can support."""
+
+    marginal: Array
+    conditional: Array  # given all the other columns
+
+    @classmethod
+    def of(cls, steps: Array, groups: Moments) -> "Floors":
+        """Derive floors from the resolution, relaxed so that the known `groups` stay sound.
+
+        Below a variance of ``step^2 / (2 pi e)``, a density claims more for a rounded value than
+        its whole probability.
+        """
+        variances = safe_divide(groups.squares, groups.counts[:, None])
+        marginal = np.minimum(steps**2 / (2 * np.pi * np.e), variances.min(0) / 4)
+        conditional = marginal
+        if not groups.is_diagonal:
+            correlations = safe_divide(groups.scatters, groups.outer(np.sqrt(groups.squares)))
+            inflation = diagonal(np.linalg.inv(correlations + SINGULAR * np.eye(len(steps))))
+            conditional = np.minimum(marginal, (variances / np.abs(inflation)).min(0))
+        return cls(marginal, conditional / 50)
+
+
+def find_flaw(
+    structure: Structure, mixture: Mixture, support: Array, floors: Floors
+) -> Flaw | None:
+    """Judge a fit by the distinct rows in each component, the resolution and the pooled spread."""
+    needed, thinnest = structure.rows_needed(mixture.n_features), int(support.argmin())
+    if support[thinnest] < needed - 0.5:
+        return Flaw(f"a component has fewer than {needed} distinct rows", True, thinnest)
+    density, variances = mixture.density(), mixture.variances
+    conditional = variances if density.is_diagonal else 1 / (density.whiten**2).sum(-2)
+    narrow = conditional < np.maximum(floors.conditional, SINGULAR * variances)
+    narrow |= variances < floors.marginal
+    if narrow.any():
+        component, column = map(int, np.argwhere(narrow)[0])
+        return Flaw("a component sits on tied or rounded values", True, component, column)
+    if structure.is_shared:
+        return None
+    for k in map(int, np.flatnonzero(support < 2 * needed + 4)):
+        pooled = np.tensordot(mixture.weights, mixture.covariances, 1)
+        whiten = np.diag(density.whiten[k]) if density.is_diagonal else density.whiten[k]
+        distances = density.score(mixture.means[k][:, None]).distances[:, 0]
+        isolated = np.delete(distances, k).min(initial=np.inf) > mixture.n_features + 50
+        if np.linalg.eigvalsh(whiten @ pooled @ whiten.T)[-1] > 100 and not isolated:
+            return Flaw("a very narrow component rests on a handful of rows", False, k)
+    return None

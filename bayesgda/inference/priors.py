@@ -1,0 +1,405 @@
+"""The priors that users set, in their own units, and the defaults for whatever they leave out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from bayesgda.core.arrays import Array, diagonal, embed
+from bayesgda.core.mixture import require_positive_definite
+from bayesgda.core.moments import Moments
+from bayesgda.core.structures import Structure
+from bayesgda.inference.conjugate import Conjugate
+from bayesgda.inference.hierarchical import Hierarchical
+from bayesgda.inference.learned import Recipe
+from bayesgda.inference.structured import Structured
+
+
+class Context(NamedTuple):
+    """The model that a prior is for, and the data's units, from which defaults follow."""
+
+    structure: Structure
+    moments: Moments  # by class, or from a first fit
+    n_components: int
+    kept: Array  # which of the user's columns are modelled, as a mask
+    floor: Array  # (d,) a scatter that keeps components wider than the rounding
+
+    @property
+    def variances(self) -> Array:
+        """Pooled within-component variances, positive even where components have no spread."""
+        within = self.moments.within()
+        return np.where(within > 0, within, 1e-4 * self.moments.overall()[1])
+
+    @property
+    def covariance(self) -> Array:
+        """The pooled covariance, with one uncorrelated row added to keep it invertible."""
+        moments = self.moments.as_diagonal(False)
+        return (moments.scatters.sum(0) + np.diag(self.variances)) / (moments.counts.sum() + 1)
+
+    def location(self, prior: Any) -> dict[str, Any]:
+        """Fill in a prior's mean and its strength, weak enough to cover the data."""
+        mean, total = self.moments.overall()
+        strength = min(0.01, 0.1 * float((self.variances / total).min()))
+        return {
+            "mean": self.by_feature(_given(prior.mean, mean), "mean"),
+            "mean_strength": _given(prior.mean_strength, strength),
+        }
+
+    def by_feature(self, value: Any, name: str, n_axes: int = 1) -> Array:
+        """Narrow the last `n_axes` axes, given for all columns or the kept ones, to the kept."""
+        value, d = np.asarray(value, dtype=float), int(self.kept.sum())
+        if not np.isfinite(value).all():
+            raise ValueError(f"The prior's {name} must be finite.")
+        if value.ndim == 0:
+            return np.full(d, value)
+        if value.shape[-n_axes:] == (len(self.kept),) * n_axes:
+            value = value[..., self.kept]
+            value = value[..., self.kept, :] if n_axes == 2 else value
+        if value.shape[-n_axes:] != (d,) * n_axes:
+            raise ValueError(f"The prior's {name} has shape {value.shape}; X has {d} features.")
+        return value
+
+    def matrices(self, value: Any, name: str) -> Array:
+        """Read a number, variances (d,), a matrix (d, d) or one matrix per component."""
+        value = (
+            self.by_feature(value, name, 2)
+            if np.ndim(value) > 1
+            else embed(self.by_feature(value, name))
+        )
+        require_positive_definite(value.reshape(-1, *value.shape[-2:]), f"The prior's {name}")
+        return value
+
+    def by_component(self, value: Any, name: str, n_axes: int = 0) -> Array:
+        """Repeat a value, with `n_axes` axes of its own, for each component."""
+        value = np.asarray(value, dtype=float)
+        leading = value.shape[: value.ndim - n_axes]
+        if leading not in ((), (self.n_components,)):
+            raise ValueError(
+                f"The prior's {name} has shape {value.shape}; the model has {self.n_components}"
+                " components."
+            )
+        return np.broadcast_to(value, (self.n_components, *value.shape[len(leading) :])).copy()
+
+    def common(self, prior: Any) -> tuple[Array, Array, Array]:
+        """Return the concentration, mean and strength of a filled-in prior, for each component."""
+        return (
+            self.by_component(_positive(prior.concentration, "concentration"), "concentration"),
+            self.by_component(prior.mean, "mean", 1),
+            self.by_component(_positive(prior.mean_strength, "mean_strength"), "mean_strength"),
+        )
+
+
+def _given(value: Any, default: Any) -> Any:
+    return default if value is None else value
+
+
+def _positive(value: Any, name: str, *, or_zero: bool = False) -> Array:
+    value = np.asarray(value, dtype=float)
+    if not np.all(np.isfinite(value) & ((value >= 0) if or_zero else (value > 0))):
+        raise ValueError(f"The prior's {name} must be positive and finite; got {value}.")
+    return value
+
+
+@dataclass(frozen=True, eq=False)
+class NormalInverseWishart:
+    """The conjugate prior, for the structures EII, VII, EEI, VVI, EEE and VVV.
+
+    ``Sigma_k ~ InverseWishart(df, scale)``, so that ``E[Sigma_k] = scale / (df - d - 1)``, and
+    ``mu_k | Sigma_k ~ N(mean, Sigma_k / mean_strength)``. Diagonal structures take each variance's
+    marginal, ``scale_jj / chi2(df - d + 1)``, and spherical ones the same with the mean diagonal.
+    Every parameter may have a first axis of length K, to differ between components.
+
+    Parameters
+    ----------
+    mean : float or array-like of shape (d,), default the mean of the data
+    mean_strength : float, default at most 0.01
+        Rows' worth of belief in `mean`.
+    df : float, default d + 2
+        Above d - 1.
+    scale : float or array-like of shape (d,) or (d, d), default the pooled variances
+    concentration : float, default 1
+        Of the weights' Dirichlet prior.
+    """
+
+    mean: Any = None
+    mean_strength: Any = None
+    df: Any = None
+    scale: Any = None
+    concentration: Any = 1.0
+
+    def fill(self, context: Context) -> "NormalInverseWishart":
+        """Return this prior over the kept columns, with the defaults written out."""
+        d = len(context.variances)
+        scale = _given(self.scale, context.variances + context.floor)
+        n_given = (
+            np.shape(scale)[-1] if np.ndim(scale) and self.scale is not None else len(context.kept)
+        )
+        if self.df is not None and not np.all(_positive(self.df, "df") > n_given - 1):
+            raise ValueError(f"The prior's df must exceed d - 1 = {n_given - 1}; got {self.df}.")
+        df = d + 2.0 if self.df is None else np.asarray(self.df, dtype=float) - (n_given - d)
+        return replace(
+            self, **context.location(self), df=df, scale=context.matrices(scale, "scale")
+        )
+
+    def build(self, context: Context) -> Conjugate:
+        """Return a filled-in prior as the samplers take it."""
+        structure = context.structure
+        if not structure.is_conjugate:
+            raise ValueError(
+                f"{type(self).__name__} does not apply to {structure.code}, which shares only part"
+                " of its covariances; use StructuredPrior."
+            )
+        df, scale = (
+            context.by_component(self.df, "df"),
+            context.by_component(self.scale, "scale", 2),
+        )
+        if structure.is_shared and not ((df == df[0]).all() and (scale == scale[0]).all()):
+            raise ValueError(f"{structure.code} has one covariance, so give one df and one scale.")
+        form = "full"
+        if structure.is_diagonal:
+            form, df, scale = "diagonal", df - scale.shape[-1] + 1, diagonal(scale).copy()
+        if structure.shape == "I":
+            form, scale = "scalar", scale.mean(-1, keepdims=True) * np.ones_like(scale)
+        return Conjugate(*context.common(self), df, scale, structure.is_shared, form)
+
+
+@dataclass(frozen=True, eq=False)
+class VolumePrior:
+    """``lambda_k = df * scale / chi2(df)``, where ``lambda_k = |Sigma_k|^(1/d)``.
+
+    Parameters
+    ----------
+    df : float, default 3
+    scale : float, default the volume of the pooled covariance
+    """
+
+    df: float = 3.0
+    scale: float | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class ShapePrior:
+    """The variances along the axes are ``scale_j / chi2(df)``, rescaled to have product 1.
+
+    In EEE, VEE, EVV and VVV, shape and orientation are one matrix: it is
+    ``InverseWishart(df + d - 1, axes diag(scale) axes')``, rescaled to determinant 1.
+
+    Parameters
+    ----------
+    df : float, default 3
+    scale : array-like of shape (d,), default the pooled variances along the prior's axes
+        Only its ratios matter.
+    """
+
+    df: float = 3.0
+    scale: Any = None
+
+
+@dataclass(frozen=True, eq=False)
+class OrientationPrior:
+    """``p(D) ∝ exp(concentration * sum_j (D_j . axes_j)^2)``: uniform by default.
+
+    Parameters
+    ----------
+    axes : array-like of shape (d, d), default the pooled covariance's, widest first
+        Orthonormal columns.
+    concentration : float, default 0
+        For EVE, VVE, EEV and VEV; elsewhere `ShapePrior.df` holds the orientation too.
+    """
+
+    axes: Any = None
+    concentration: float = 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class StructuredPrior:
+    """Independent priors on volume, shape and orientation, for any of the 14 structures.
+
+    Parameters
+    ----------
+    volume : VolumePrior
+    shape : ShapePrior
+    orientation : OrientationPrior
+    mean, mean_strength, concentration
+        As in `NormalInverseWishart`.
+    floor : float or array-like of shape (d,), default 0 for classifiers
+        Multiplies the density by ``exp(-sum_k tr(diag(floor) Sigma_k^-1) / 2)``, which bars
+        vanishing variances. For mixtures the default follows the data's resolution.
+    """
+
+    volume: VolumePrior = VolumePrior()
+    shape: ShapePrior = ShapePrior()
+    orientation: OrientationPrior = OrientationPrior()
+    mean: Any = None
+    mean_strength: Any = None
+    concentration: Any = 1.0
+    floor: Any = None
+
+    def fill(self, context: Context) -> "StructuredPrior":
+        """Return this prior over the kept columns, with the defaults written out."""
+        structure, covariance = context.structure, context.covariance
+        if structure.is_diagonal:
+            covariance = np.diag(context.variances)
+        axes, spreads = np.eye(len(covariance)), diagonal(covariance)
+        if not structure.is_diagonal:
+            # Through the Cholesky factor, small axes stay accurate beside very large ones.
+            axes, roots = _principal_axes(np.linalg.cholesky(covariance))
+            spreads = roots**2
+            if self.orientation.axes is not None:
+                axes = context.by_feature(self.orientation.axes, "axes", 2)
+                spreads = diagonal(axes.T @ covariance @ axes)
+        if not np.allclose(axes.T @ axes, np.eye(len(axes)), atol=1e-6):
+            raise ValueError("The prior's axes must be orthonormal.")
+        volume = np.exp(np.linalg.slogdet(covariance)[1] / len(axes))
+        volume = spreads.mean() if structure.shape == "I" else volume
+        spreads = context.by_feature(_given(self.shape.scale, spreads), "shape scale")
+        return replace(
+            self,
+            **context.location(self),
+            volume=replace(self.volume, scale=_given(self.volume.scale, float(volume))),
+            shape=replace(self.shape, scale=spreads),
+            orientation=replace(self.orientation, axes=axes),
+            floor=context.by_feature(_given(self.floor, context.floor), "floor"),
+        )
+
+    def build(self, context: Context) -> Structured:
+        """Return a filled-in prior as the samplers take it."""
+        structure, axes = context.structure, self.orientation.axes
+        scale = _positive(self.shape.scale, "shape scale")
+        if self.orientation.concentration and structure.axes not in ("own", "common"):
+            raise ValueError(f"{structure.code} has no separate orientation to concentrate.")
+        return Structured(
+            *context.common(self),
+            _positive(self.volume.df, "volume df"),
+            _positive(self.volume.scale, "volume scale"),
+            _positive(self.shape.df, "shape df"),
+            (axes * scale) @ axes.T if structure.axes == "implicit" else scale,
+            axes,
+            _positive(self.orientation.concentration, "orientation concentration", or_zero=True),
+            _positive(self.floor, "floor", or_zero=True),
+            structure,
+        )
+
+
+def _principal_axes(factor: Array) -> tuple[Array, Array]:
+    order = np.argsort(-np.linalg.norm(factor, axis=1))
+    axes, roots, _ = np.linalg.svd(factor[order])
+    return axes[np.argsort(order)], roots
+
+
+@dataclass(frozen=True, eq=False)
+class HierarchicalPrior:
+    """Means independent of covariances, and a common scale learned from all components.
+
+    ``mu_k ~ N(mean, diag(mean_variance))`` and ``Sigma_k ~ InverseWishart(df, diag(psi))``, with
+    ``psi_j ~ scale_j chi2(scale_df) / scale_df``, cut off below `floor`. It applies to the same
+    structures as `NormalInverseWishart`, and in the same way.
+
+    Parameters
+    ----------
+    mean : float or array-like of shape (d,), default the mean of the data
+    mean_variance : float or array-like of shape (d,), default 4 times the data's variance
+    df : float, default d + 3
+    scale : float or array-like of shape (d,), default twice the pooled variances
+    scale_df : float, default 1
+    concentration : float, default 1
+    floor : float or array-like of shape (d,), default from the data's resolution
+    """
+
+    mean: Any = None
+    mean_variance: Any = None
+    df: float | None = None
+    scale: Any = None
+    scale_df: float = 1.0
+    concentration: Any = 1.0
+    floor: Any = None
+
+    @classmethod
+    def richardson_green(cls, x: Any) -> "HierarchicalPrior":
+        """Return the prior of Richardson and Green (1997) for one-dimensional data of range R.
+
+        Means are ``N(midrange, R^2)``, precisions ``Gamma(2, beta)``, and
+        ``beta ~ Gamma(0.2, 10 / R^2)``.
+        """
+        values = np.asarray(x, dtype=float)
+        if values.size != len(values):
+            raise ValueError(f"This prior is for one feature; got shape {values.shape}.")
+        low, high = np.nanmin(values), np.nanmax(values)
+        width = (high - low) ** 2
+        return cls((low + high) / 2, width, df=4.0, scale=0.04 * width, scale_df=0.4, floor=0.0)
+
+    def fill(self, context: Context) -> "HierarchicalPrior":
+        """Return this prior over the kept columns, with the defaults written out."""
+        mean, total = context.moments.overall()
+        defaults = {
+            "mean": mean,
+            "mean_variance": 4 * total,
+            "scale": 2 * (context.variances + context.floor),
+            "floor": context.floor,
+        }
+        filled: dict[str, Any] = {
+            name: context.by_feature(_given(getattr(self, name), default), name)
+            for name, default in defaults.items()
+        }
+        return replace(self, **filled, df=_given(self.df, len(mean) + 3.0))
+
+    def build(self, context: Context) -> Hierarchical:
+        """Return a filled-in prior as the samplers take it."""
+        if not context.structure.is_conjugate:
+            raise ValueError(
+                f"HierarchicalPrior cannot serve {context.structure.code}; use StructuredPrior."
+            )
+        fixed = NormalInverseWishart(self.mean, 1.0, self.df, self.scale, self.concentration)
+        base = fixed.fill(context).build(context)
+        least = _positive(self.floor, "floor", or_zero=True) / self.scale
+        return Hierarchical(
+            base,
+            _positive(self.mean_variance, "mean_variance"),
+            _positive(self.scale_df, "scale_df"),
+            least.min(keepdims=True) if base.form == "scalar" else least,
+        )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LearnedPrior:
+    """The default prior of `BayesianLDA` and `BayesianQDA`, as it was learned.
+
+    Pass it as ``prior=`` to use the same candidates and weights again.
+
+    Attributes
+    ----------
+    recipe : Recipe
+        The weight and settings of each candidate.
+    candidates : list of Conjugate
+    """
+
+    recipe: Recipe
+    candidates: list[Conjugate]
+
+    @property
+    def table(self) -> Any:
+        """The candidates and their weights, as a DataFrame."""
+        import pandas as pd
+
+        return pd.DataFrame(self.recipe.describe()).rename_axis("candidate")
+
+    def __repr__(self) -> str:
+        weights = self.recipe.weights
+        return (
+            f"LearnedPrior: on average {weights @ self.recipe.pooling:.0%} of the way from QDA to"
+            f" LDA, with {weights @ self.recipe.pseudo_rows:.1f} uncorrelated rows added\n"
+            f"{self.table.round(3).to_string()}"
+        )
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True, eq=False)
+class UserPrior:
+    """A user's NumPyro function. Each fit wraps it anew, in case what it refers to has changed."""
+
+    function: Callable[[int, int], Any]
+    n_components: int
+    n_features: int
+    is_diagonal: bool = field(default=False, init=False, repr=False)
