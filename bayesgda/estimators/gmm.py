@@ -1,0 +1,132 @@
+"""Gaussian mixtures by EM."""
+
+from typing import Any
+
+import numpy as np
+
+from bayesgda.core.arrays import take
+from bayesgda.core.mixture import Mixture
+from bayesgda.core.moments import Moments
+from bayesgda.estimators.base import Clusterer, require_between, require_choice, require_count
+from bayesgda.estimators.likelihood import MaximumLikelihood
+from bayesgda.inference.dataset import Dataset
+from bayesgda.inference.fitting import MAX_ITER, TOL, Fit, Problem, explore, slots_for
+from bayesgda.inference.starts import METHODS
+from bayesgda.inference.supervised import find_deficiency, maximise
+
+_REMEDY = "Try fewer components, a simpler covariance_type, or BayesianGMM."
+
+
+class GMM(Clusterer, MaximumLikelihood):
+    """A Gaussian mixture, ``p(x) = sum_k pi_k N(x | mu_k, Sigma_k)``, fitted by EM.
+
+    Nothing is added to the covariances. A run in which a component collapses on to a few rows, or
+    on to tied or rounded values, is discarded. Components are numbered by falling weight, unless
+    `init` numbers them.
+
+    Parameters
+    ----------
+    n_components : int, default 1
+    covariance_type : str, default "VVV"
+        As in `GDA`.
+    n_init : int, default 10
+        Starts that get a short run; the best three go on to the end.
+    init : str, array-like of shape (n,) or Mixture, default "auto"
+        "hierarchical", "kmeans", "divisive", "quantiles" or "random", or "auto" for all in turn.
+        A label for each row, or a mixture, gives a single start.
+    max_iter : int, default 5000
+        The most passes over the data in one run.
+    tol : float, default 1e-8
+        Stop when the log-likelihood per row has about this much left to gain. With 0, take
+        exactly `max_iter` plain EM steps.
+    df : float or "auto", optional
+        Makes the components Student-t, which resists outliers; "auto" estimates it.
+    random_state : int or Generator, optional
+
+    Attributes
+    ----------
+    weights_, means_, mixture_, kept_features_, n_parameters_, df_
+        As in `GDA`.
+    log_likelihood_ : float
+        The total, at the parameters returned.
+    n_iter_ : int
+        The winning run's passes over the data.
+    converged_ : bool
+
+    Examples
+    --------
+    >>> import bayesgda as bg
+    >>> from sklearn.datasets import load_iris
+    >>> round(bg.GMM(3, random_state=0).fit(load_iris().data).log_likelihood_, 2)
+    -180.19
+    """
+
+    def __init__(
+        self,
+        n_components: int = 1,
+        *,
+        covariance_type: str = "VVV",
+        n_init: int = 10,
+        init: Any = "auto",
+        max_iter: int = MAX_ITER,
+        tol: float = TOL,
+        df: float | str | None = None,
+        random_state: Any = None,
+    ) -> None:
+        self.n_components = n_components
+        self.covariance_type = covariance_type
+        self.n_init = n_init
+        self.init = init
+        self.max_iter = max_iter
+        self.tol = tol
+        self.df = df
+        self.random_state = random_state
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
+        K, n_init = (
+            require_count(self.n_components, "n_components"),
+            require_count(self.n_init, "n_init"),
+        )
+        max_iter, tol = (
+            require_count(self.max_iter, "max_iter"),
+            require_between(self.tol, "tol", 0),
+        )
+        data = self._read_training(X, y, sample_weight)
+        self._require_rows(data, K)
+        structure = self._structure_
+        problem = Problem(
+            data, structure.is_diagonal, df=self._checked_df(), slots=slots_for(data, K)
+        )
+        if not isinstance(self.init, str):
+            start, frame = self._given_start(data), None
+            if not structure.is_closed_form and not find_deficiency(structure, start):
+                frame = maximise(structure, start).frame
+            fit = problem.run(structure, start, max_iter, tol, frame=frame, faithful=True)
+            return self._adopt([fit], np.arange(K), _REMEDY, tol)
+        method = require_choice(self.init, "init", ("auto", *METHODS))
+        rng = np.random.default_rng(self.random_state)
+        fits = explore(
+            problem, structure, K, rng, n_init=n_init, method=method, max_iter=max_iter, tol=tol
+        )
+        return self._adopt_sorted(fits)
+
+    def _adopt_sorted(self, fits: list[Fit]) -> None:
+        fits = [
+            f._replace(mixture=take(f.mixture, np.argsort(-f.mixture.weights))) for f in fits[:1]
+        ]
+        self._adopt(fits, np.arange(self.n_components), _REMEDY, self.tol)
+
+    def _given_start(self, data: Dataset) -> Moments:
+        K, is_diagonal, init = self.n_components, self._structure_.is_diagonal, self.init
+        if not isinstance(init, Mixture):
+            n_groups, labelled = self._read_partition(init, data)
+            if n_groups != K:
+                raise ValueError(f"init has {n_groups} distinct labels, but n_components is {K}.")
+            return labelled.moments(K, is_diagonal)
+        if init.n_features == self.n_features_in_:
+            init = init.marginal(self.kept_features_)
+        if init.means.shape != (K, data.n_features):
+            raise ValueError(f"init is {init}, but needs {K} components and d={data.n_features}.")
+        counts = data.total_weight * init.weights
+        start = Moments(counts, init.means, counts[:, None, None] * init.covariances, counts)
+        return start.as_diagonal(is_diagonal)

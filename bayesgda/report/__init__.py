@@ -1,0 +1,1 @@
+"""What is done with fitted estimators: comparing, ranking, plotting and saving."""
