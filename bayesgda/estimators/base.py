@@ -15,6 +15,7 @@ from sklearn.utils import Tags
 from bayesgda.core.arrays import Array, require_memory, take
 from bayesgda.core.mixture import Mixture
 from bayesgda.core.structures import Structure, decompose
+from bayesgda.estimators.display import Display
 from bayesgda.estimators.labels import read_labels, read_weights
 from bayesgda.estimators.tables import LARGEST, read_table, require_finite
 from bayesgda.inference.columns import Span, independent_with_gaps, span_of
@@ -75,7 +76,7 @@ class Transactional(BaseEstimator):
         return self
 
 
-class MixtureEstimator(Transactional):
+class MixtureEstimator(Display, Transactional):
     """An estimator whose fit is a `Mixture` over the kept columns."""
 
     covariance_type: str

@@ -8,9 +8,10 @@ from sklearn.utils.validation import check_is_fitted
 from bayesgda.core.arrays import Array
 from bayesgda.core.structures import CODES, Structure
 from bayesgda.estimators.base import Transactional
+from bayesgda.estimators.display import Display
 
 
-class ModelSearch(Transactional):
+class ModelSearch(Display, Transactional):
     """A search that, once fitted, has the methods and fitted attributes of its winner."""
 
     best_estimator_: Any
