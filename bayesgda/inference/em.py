@@ -126,6 +126,9 @@ def _advance(
     slowness = jnp.minimum(slowness, 1e4)
     remaining = jnp.maximum(slowness * jnp.abs(gain), jnp.abs(value - state.checkpoint))
     still = ~leap & (jnp.abs(gain) < 1e-4 * jnp.minimum(settings.tol, 1e-8) * n)
+    # Components very many of their own widths apart leave this much rounding in each row's term.
+    reach = mixture.weights @ (jnp.abs(mixture.means - mixture.mean) / pivots).sum(-1)
+    still |= ~leap & (settings.tol > 0) & (jnp.abs(gain) < 1e-16 * reach * n)
     converged = (checking & (remaining < settings.tol * n)) | still
     return State(
         result,
