@@ -18,6 +18,8 @@ class ModelSearch(Display, Transactional):
 
     def __getattr__(self, name: str) -> Any:
         best = vars(self).get("best_estimator_")
+        if name == "_best":  # its NotFittedError is an AttributeError, which Python sends here
+            check_is_fitted(self, "best_estimator_")
         if best is None or name.startswith("_") or not (name.endswith("_") or name in _DELEGATED):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return getattr(best, name)
