@@ -110,15 +110,21 @@ class GDA(Classifier, MaximumLikelihood):
 
     def _fit_rows(self, data: Dataset, n_subclasses: Array) -> None:
         self._require_subclass_rows(data, n_subclasses)
-        structure, K = self._structure_, int(n_subclasses.sum())
-        problem = Problem(data, structure.is_diagonal, n_subclasses, self._checked_df())
-        owners, is_plain = problem.owners(K), n_subclasses.max() == 1
-        problem.slots = K if is_plain else slots_for(data, K)
+        problem, K = self._problem(data), int(n_subclasses.sum())
+        if problem.shrinkage:
+            self.shrinkage_ = problem.shrinkage[0]
+        fits = explore(problem, self._structure_, K, np.random.default_rng(self.random_state))
+        self._adopt(fits, problem.owners(K), self._remedy, TOL)
+
+    def _problem(self, data: Dataset) -> Problem:
+        """Set EM up for these rows."""
+        n_subclasses = self._checked_subclasses()
+        problem = Problem(data, self._structure_.is_diagonal, n_subclasses, self._checked_df())
+        K = int(n_subclasses.sum())
+        problem.slots = K if n_subclasses.max() == 1 else slots_for(data, K)
         if shrinkage := self._shrinkage(problem.groups):
-            self.shrinkage_ = shrinkage[0][owners]
-            problem.shrinkage = self.shrinkage_, shrinkage[1]
-        fits = explore(problem, structure, K, np.random.default_rng(self.random_state))
-        self._adopt(fits, owners, self._remedy, TOL)
+            problem.shrinkage = shrinkage[0][problem.owners(K)], shrinkage[1]
+        return problem
 
     def _shrinkage(self, moments: Moments) -> tuple[Array, Array] | None:
         """Return the arguments of `Moments.shrink`, if there is any shrinkage."""

@@ -93,10 +93,7 @@ class GMM(Clusterer, MaximumLikelihood):
         )
         data = self._read_training(X, y, sample_weight)
         self._require_rows(data, K)
-        structure = self._structure_
-        problem = Problem(
-            data, structure.is_diagonal, df=self._checked_df(), slots=slots_for(data, K)
-        )
+        structure, problem = self._structure_, self._problem(data)
         if not isinstance(self.init, str):
             start, frame = self._given_start(data), None
             if not structure.is_closed_form and not find_deficiency(structure, start):
@@ -109,6 +106,11 @@ class GMM(Clusterer, MaximumLikelihood):
             problem, structure, K, rng, n_init=n_init, method=method, max_iter=max_iter, tol=tol
         )
         return self._adopt_sorted(fits)
+
+    def _problem(self, data: Dataset) -> Problem:
+        """Set EM up for these rows."""
+        slots = slots_for(data, self.n_components)
+        return Problem(data, self._structure_.is_diagonal, df=self._checked_df(), slots=slots)
 
     def _adopt_sorted(self, fits: list[Fit]) -> None:
         fits = [

@@ -8,10 +8,10 @@ from sklearn.utils import Tags
 
 from bayesgda.core.arrays import Array
 from bayesgda.core.structures import Structure
-from bayesgda.estimators.base import require_choice, require_count
+from bayesgda.estimators.base import require_choice
 from bayesgda.estimators.errors import DegenerateFitError
 from bayesgda.estimators.gmm import GMM
-from bayesgda.estimators.search import ModelSearch, read_structures
+from bayesgda.estimators.search import ModelSearch, read_sizes, read_structures
 from bayesgda.inference.fitting import Problem
 from bayesgda.inference.search import CRITERIA, Search
 
@@ -80,9 +80,7 @@ class GMMSearch(ModelSearch):
 
         criterion = require_choice(self.criterion, "criterion", CRITERIA)
         asked: Any = range(1, 10) if self.n_components is None else self.n_components
-        sizes = sorted({require_count(n, "n_components") for n in np.atleast_1d(asked).tolist()})
-        if not sizes:
-            raise ValueError("n_components is empty.")
+        sizes = read_sizes(asked, "n_components")
         best = GMM(df=self.df, random_state=self.random_state)
         data = best._read_training(X, y, sample_weight)
         best._require_size(sizes[-1])

@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from bayesgda.core.arrays import Array
 from bayesgda.core.structures import CODES, Structure
-from bayesgda.estimators.base import Transactional
+from bayesgda.estimators.base import Transactional, require_count
 from bayesgda.estimators.display import Display
 
 
@@ -22,7 +23,7 @@ class ModelSearch(Display, Transactional):
             check_is_fitted(self, "best_estimator_")
         if best is None or name.startswith("_") or not (name.endswith("_") or name in _DELEGATED):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return getattr(best, name)
+        return getattr(self._best, name)
 
     @property
     def _best(self) -> Any:
@@ -51,6 +52,14 @@ class ModelSearch(Display, Transactional):
 
 
 _DELEGATED = "sample", "impute", "bic", "aic", "icl", "decide", "estimate_class_prior"
+
+
+def read_sizes(asked: Any, name: str) -> list[int]:
+    """Return the distinct counts in a number or an iterable of them, in rising order."""
+    listed = asked if np.iterable(asked) else [asked]
+    if not (sizes := sorted({require_count(n, name) for n in listed})):
+        raise ValueError(f"{name} is empty.")
+    return sizes
 
 
 def read_structures(

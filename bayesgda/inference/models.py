@@ -129,6 +129,11 @@ def _user(prior: UserPrior) -> Mixture:
         "means": [(K, d)],
         "covariances": [(K, d, d), (d, d)],
     }
+    if prior.function is None:
+        raise ValueError(
+            f"The prior was the function {prior.name!r}, and a saved file holds no code. Give it"
+            f" again with set_params(prior={prior.name}), and fit."
+        )
     drawn = prior.function(K, d)
     if not isinstance(drawn, Mapping) or not {"means", "covariances"} <= set(drawn) <= set(allowed):
         got = sorted(drawn) if isinstance(drawn, Mapping) else type(drawn).__name__

@@ -397,9 +397,13 @@ class LearnedPrior:
 @jax.tree_util.register_static
 @dataclass(frozen=True, eq=False)
 class UserPrior:
-    """A user's NumPyro function. Each fit wraps it anew, in case what it refers to has changed."""
+    """A user's NumPyro function. Each fit wraps it anew, in case what it refers to has changed.
 
-    function: Callable[[int, int], Any]
+    A saved file holds no code, so once loaded there is only the function's `name`.
+    """
+
+    function: Callable[[int, int], Any] | None
     n_components: int
     n_features: int
+    name: str = ""
     is_diagonal: bool = field(default=False, init=False, repr=False)

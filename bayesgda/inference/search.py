@@ -49,7 +49,7 @@ class Search:
         """Fit the candidates; return the sound ones, best first."""
         sample = self.problem.sample
         for structure, size in candidates:
-            if size * _least_rows(structure, size, sample.X.shape[1]) > len(sample.X):
+            if size * least_rows(structure, size, sample.X.shape[1]) > len(sample.X):
                 self.excluded[structure, size] = "too few distinct rows for so many parameters"
         live = [candidate for candidate in candidates if candidate not in self.excluded]
         self._partitioner = Partitioner(sample, not all(s.ignores_units for s, _ in candidates))
@@ -154,7 +154,7 @@ class Search:
         def run(job: tuple[Candidate, Moments | Fit]) -> tuple[Candidate, Fit]:
             (structure, size), start = job
             fit = self.problem.run(structure, start, max_iter, tol, on_sample=self._on_sample)
-            least = _least_rows(structure, size, fit.mixture.n_features)
+            least = least_rows(structure, size, fit.mixture.n_features)
             if fit.flaw is None and fit.support.min() < least - 0.5:
                 fit = fit._replace(flaw=Flaw(f"a component has fewer than {least} distinct rows"))
             return job[0], fit._replace(converged=fit.converged and tol <= TOL)
@@ -176,7 +176,7 @@ class Search:
             self._costs.pop(candidate, None)
 
 
-def _least_rows(structure: Structure, size: int, n_features: int) -> int:
+def least_rows(structure: Structure, size: int, n_features: int) -> int:
     """To win, a cluster needs one row more than its parameters do, and never fewer than three."""
     needed = structure.rows_needed(n_features)
     return needed if size == 1 else max(needed + 1, 3)
