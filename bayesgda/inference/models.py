@@ -21,6 +21,8 @@ from bayesgda.inference.structured import Structured
 from bayesgda.inference.supervised import log_likelihood
 from bayesgda.inference.target import DF_RATE, DF_SHAPE, Prior, Target
 
+_SIGN_PULL = 3.0  # any value is exact; less lets chains stray, and more forces shorter steps
+
 
 def model(target: Target, chart: Array = None) -> Mixture:
     """Sample the parameters and observe the evidence, with any unknown labels summed out."""
@@ -116,10 +118,24 @@ def _orientations(prior: Structured, chart: Array) -> Array:
     free = dist.ImproperUniform(dist.constraints.real, (n_sets, d * (d - 1) // 2), ())
     skew = jnp.zeros_like(chart).at[:, *np.triu_indices(d, 1)].set(numpyro.sample("tilt", free))
     forward = jnp.eye(d) + skew - skew.mT
-    axes = chart @ jnp.linalg.solve(forward, forward.mT)
+    turn = jnp.linalg.solve(forward, forward.mT)
+    numpyro.factor("signs", _log_sign_share(diagonal(turn)).sum())
+    axes = chart @ turn
     alignment = prior.axes_concentration * (diagonal(prior.axes.T @ axes) ** 2).sum()
     numpyro.factor("orientation", alignment + (1 - d) * jnp.linalg.slogdet(forward)[1].sum())
     return axes
+
+
+def _log_sign_share(cosines: Array) -> Array:
+    """Return a rotation's share among its copies with pairs of axes reversed.
+
+    The copies give the same covariances, but lie at the chart's infinity, where chains get lost.
+    Shares in proportion to ``exp(c trace)`` sum to 1 over the copies, so weighting by them keeps
+    chains near the chart's centre and leaves the posterior of the covariances exactly as it was.
+    """
+    scores = 2 * _SIGN_PULL * cosines
+    even = jnp.log1p(jnp.tanh(scores / 2).prod(-1))
+    return jax.nn.log_sigmoid(scores).sum(-1) - even
 
 
 def _user(prior: UserPrior) -> Mixture:
@@ -147,9 +163,11 @@ def _user(prior: UserPrior) -> Mixture:
                 f"The prior function returned {name} of shape {jnp.shape(value)}; with K = {K}"
                 f" and d = {d} kept features it must be {' or '.join(map(str, allowed[name]))}."
             )
-    weights = drawn["weights"] if "weights" in drawn else _weights(jnp.ones(K))
+    weights = jnp.asarray(drawn["weights"]) if "weights" in drawn else _weights(jnp.ones(K))
+    # Traced values cannot raise, so wrong weights void the density, which the sampler reports.
+    weights = jnp.where(jnp.abs(weights.sum() - 1) < 1e-6, weights, jnp.nan)
     factor = jnp.broadcast_to(jnp.linalg.cholesky(drawn["covariances"]), (K, d, d))
-    return Mixture.from_factor(jnp.asarray(weights), jnp.asarray(drawn["means"]), factor)
+    return Mixture.from_factor(weights, jnp.asarray(drawn["means"]), factor)
 
 
 def with_chart(sites: Sites) -> tuple[Sites, Array]:
