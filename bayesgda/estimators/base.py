@@ -16,9 +16,10 @@ from bayesgda.core.arrays import Array, require_memory, take
 from bayesgda.core.mixture import Mixture
 from bayesgda.core.structures import Structure, decompose
 from bayesgda.estimators.display import Display
+from bayesgda.estimators.errors import DegenerateFitError
 from bayesgda.estimators.labels import read_labels, read_weights
-from bayesgda.estimators.tables import LARGEST, read_table, require_finite
-from bayesgda.inference.columns import Span, independent_with_gaps, span_of
+from bayesgda.estimators.tables import LARGEST, read_table, require_finite, require_spread
+from bayesgda.inference.columns import Span, independent_with_gaps, span_of, spreads_with_gaps
 from bayesgda.inference.dataset import Chunk, Dataset, is_lazy
 from bayesgda.inference.prediction import Predictor, UnscorableRowError
 
@@ -39,9 +40,21 @@ def require_choice(value: Any, name: str, choices: tuple[str, ...]) -> str:
 
 def require_between(value: Any, name: str, low: float, high: float = np.inf) -> float:
     """Return an option that must be a finite number in ``[low, high]``."""
-    if not isinstance(value, Real) or not (low <= float(value) <= high and math.isfinite(value)):
+    is_number = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    if not (is_number and low <= value <= high):
         raise ValueError(f"{name} must be a number from {low:g} to {high:g}; got {value!r}.")
     return float(value)
+
+
+def require_seed(value: Any) -> None:
+    """Check a ``random_state``, without drawing from it."""
+    try:
+        if value is not None and not (type(value) is int and value >= 0):
+            np.random.default_rng(value)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"random_state must be None, a whole number from 0, or a Generator; got {value!r}."
+        ) from None
 
 
 class Transactional(BaseEstimator):
@@ -59,6 +72,7 @@ class Transactional(BaseEstimator):
         sample_weight : array-like of shape (n,), optional
             A weight of 3 is the same as three copies of the row.
         """
+        require_seed(getattr(self, "random_state", None))
         draft = self._draft(keep_fit=False)
         draft._fit(X, y, sample_weight)
         return self._commit(draft)
@@ -107,15 +121,22 @@ class MixtureEstimator(Display, Transactional):
     def _read_training(self, X: Any, y: Any, sample_weight: Any) -> Dataset:
         """Check the data and note its columns; the result covers the kept ones."""
         data, epsilon = self._read_rows(X, y, sample_weight)
-        if data.has_gaps:
-            self._require_observed(data)
-            self._keep(independent_with_gaps(data, epsilon))
-        else:
-            self._span_ = span_of(data, epsilon)
-            self._keep(self._span_.independent())
-        return self._narrow(data)
+        if not data.has_gaps:
+            self._span_, kept = span_of(data, epsilon)
+            require_spread(self._span_.spreads(), self._column_names)
+            self._keep(kept)
+            return self._narrow(data)
+        if np.isnan(spreads := spreads_with_gaps(data)).any():
+            raise ValueError(f"Column {self._column_names[spreads.argmax()]!r} is never observed.")
+        require_spread(spreads, self._column_names)
+        self._keep(independent_with_gaps(data, spreads.nonzero()[0], epsilon))
+        data = self._narrow(data)
+        if data.columns is None:
+            return data
+        # All the gaps may have been in columns that are now set aside.
+        return replace(data, has_gaps=any(data.map(partial(_has_gaps, self._feature_names))))
 
-    def _read_rows(self, X: Any, y: Any, sample_weight: Any) -> tuple[Dataset, float]:
+    def _read_rows(self, X: Any, y: Any, sample_weight: Any) -> tuple[Dataset, Array]:
         if "n_features_in_" in vars(self):
             values, _, epsilon = self._match(X)
         else:
@@ -133,13 +154,9 @@ class MixtureEstimator(Display, Transactional):
         """Set `classes_` and return each row's class number; mixtures have none."""
         return None
 
-    def _require_observed(self, data: Dataset) -> None:
-        if not (seen := np.any(data.map(_observed_columns), axis=0)).all():
-            raise ValueError(f"Column {self._column_names[seen.argmin()]!r} is never observed.")
-
     def _keep(self, columns: Array) -> None:
         if not len(columns):
-            raise ValueError("No column of X varies: it has 1 sample, or copies of one.")
+            raise DegenerateFitError("No column of X varies: it has 1 sample, or copies of one.")
         self.kept_features_ = columns
         self._structure_ = Structure.parse(self.covariance_type, self.n_features_in_)
         if len(columns) == 1:
@@ -312,6 +329,7 @@ class MixtureEstimator(Display, Transactional):
         """Draw new rows (n, d), over `kept_features_`, and their labels (n,), in random order."""
         n_samples = require_count(n_samples, "n_samples", 0)
         density, rng = self._density, np.random.default_rng(random_state)
+        require_memory("The sample", n_samples, len(self.kept_features_))
         X, components = density.stacked.flatten().sample(n_samples, rng)
         if density is not self._predictor_:  # draws of different sizes share no component names
             proba = self._predictor_.proba(X).cumsum(1)[:, :-1]
@@ -414,7 +432,3 @@ def _has_gaps(names: list[Any], chunk: Chunk) -> bool:
             return False
     require_finite(chunk.X, names)
     return bool(np.isnan(chunk.X).any())
-
-
-def _observed_columns(chunk: Chunk) -> Array:
-    return ~np.isnan(chunk.X).all(0)

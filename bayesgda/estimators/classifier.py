@@ -1,5 +1,6 @@
 """What every classifier shares: classes, class priors, decisions, and fitting in pieces."""
 
+from collections.abc import Sized
 from functools import partial
 from typing import Any, Self
 
@@ -10,8 +11,16 @@ from bayesgda.core.arrays import Array
 from bayesgda.core.moments import Moments
 from bayesgda.estimators.base import MixtureEstimator, require_between, require_count
 from bayesgda.estimators.errors import DegenerateFitError
-from bayesgda.estimators.labels import by_class, positions, read_labels, read_weights, sort_labels
-from bayesgda.estimators.tables import row_index
+from bayesgda.estimators.labels import (
+    as_labels,
+    by_class,
+    join_labels,
+    positions,
+    read_labels,
+    read_numbers,
+    read_weights,
+)
+from bayesgda.estimators.tables import require_spread, row_index
 from bayesgda.inference.columns import span_of
 from bayesgda.inference.dataset import Chunk, Dataset
 from bayesgda.inference.prediction import Predictor
@@ -37,6 +46,8 @@ class Classifier(ClassifierMixin, MixtureEstimator):
     def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
         data = self._read_training(X, y, sample_weight)
         self._require_classes()
+        if data.has_gaps:
+            self._require_observed(data)
         n_subclasses = self._checked_subclasses()
         self._require_size(n_subclasses.sum())
         if self._obstacle(data):
@@ -60,23 +71,22 @@ class Classifier(ClassifierMixin, MixtureEstimator):
             If given, any other label is an error.
         """
         draft, earlier = self._draft(keep_fit=False), vars(self)
-        if "classes_" in earlier and "_moments_" not in earlier:
+        if "classes_" in earlier and not {"_moments_", "_span_"} <= set(earlier):
             raise ValueError("partial_fit cannot extend a fit in which anything was unobserved.")
         for name in {"n_features_in_", "feature_names_in_", "_names_"} & set(earlier):
             setattr(draft, name, earlier[name])
         data, epsilon = draft._read_rows(X, y, sample_weight)
         if obstacle := draft._obstacle(data):
             raise ValueError(f"partial_fit cannot handle {obstacle}; use fit.")
-        if classes is not None and (positions(draft.classes_, np.asarray(classes)) < 0).any():
-            raise ValueError(f"y has labels outside classes={list(classes)}.")
+        if classes is not None:
+            allowed = np.asarray(as_labels(classes))
+            if (positions(draft.classes_, allowed) < 0).any():
+                raise ValueError(f"y has labels outside classes={allowed.tolist()}.")
         draft._keep(np.arange(draft.n_features_in_))
-        draft._span_, own = span_of(data, epsilon), draft.classes_
+        draft._span_, own = span_of(data, epsilon)[0], draft.classes_
         if "classes_" in earlier:
             draft._span_ = self._span_.merge(draft._span_)
-            new = own[positions(own, self.classes_) < 0]
-            draft.classes_ = (
-                sort_labels(np.append(self.classes_, new)) if len(new) else self.classes_
-            )
+            draft.classes_ = join_labels(self.classes_, own)
             data = Dataset(data.X, positions(own, draft.classes_)[data.labels], data.weights)
         draft._moments_ = data.moments(len(draft.classes_), draft._structure_.is_diagonal)
         if "classes_" in earlier:
@@ -93,13 +103,16 @@ class Classifier(ClassifierMixin, MixtureEstimator):
             for padded, part in zip(before, known, strict=True):
                 padded[positions(self.classes_, draft.classes_)] = part
             draft._moments_ = before.merge(draft._moments_)
+        require_spread(draft._span_.spreads(), draft._column_names)
+        fitted = draft._draft(keep_fit=True)
         try:
-            draft._require_classes()
-            draft._keep(draft._span_.independent())
-            draft._fit_moments(draft._kept_moments(), draft._narrow(data))
+            fitted._require_classes()
+            fitted._keep(fitted._span_.independent())
+            fitted._fit_moments(fitted._kept_moments(), fitted._narrow(data))
         except DegenerateFitError as error:
             draft._unfinished_ = str(error)
-        return self._commit(draft)
+            return self._commit(draft)
+        return self._commit(fitted)
 
     def _obstacle(self, data: Dataset) -> str | None:
         """Name what keeps the class moments from being sufficient."""
@@ -133,12 +146,11 @@ class Classifier(ClassifierMixin, MixtureEstimator):
         self._checked_class_prior()
 
     def _require_observed(self, data: Dataset) -> None:
-        super()._require_observed(data)
         seen = np.any(data.map(partial(_observed_by_class, len(self.classes_))), axis=0)
         for label, column in np.argwhere(~seen):
-            raise ValueError(
-                f"Column {self._column_names[column]!r} is never observed in class"
-                f" {self.classes_.tolist()[label]!r}."
+            raise DegenerateFitError(
+                f"Column {self._column_names[self.kept_features_[column]]!r} is never observed in"
+                f" class {self.classes_.tolist()[label]!r}."
             )
 
     def _checked_subclasses(self) -> Array:
@@ -163,6 +175,13 @@ class Classifier(ClassifierMixin, MixtureEstimator):
             return None
         if isinstance(self.class_prior, str) and self.class_prior == "uniform":
             return np.full(len(self.classes_), 1 / len(self.classes_))
+        if isinstance(self.class_prior, str):
+            raise ValueError(f"class_prior must be 'uniform' or shares; got {self.class_prior!r}.")
+        if isinstance(self.class_prior, Sized) and len(self.class_prior) > len(self.classes_):
+            raise DegenerateFitError(  # under partial_fit, the others may be yet to come
+                f"class_prior has {len(self.class_prior)} shares, but the classes are only"
+                f" {self.classes_.tolist()}."
+            )
         shares = by_class(self.class_prior, self.classes_, "class_prior")
         if (shares < 0).any() or abs(shares.sum() - 1) > 1e-6:
             raise ValueError(f"class_prior must be non-negative and sum to 1; got {shares}.")
@@ -188,8 +207,10 @@ class Classifier(ClassifierMixin, MixtureEstimator):
         predicted = np.asarray(self._apply(self._rule.best, X))
         present, codes = read_labels(y, len(predicted), self.unlabeled)
         weights = read_weights(1.0 if sample_weight is None else sample_weight, len(codes))
+        if not (weights := weights * (codes >= 0)).any():
+            raise ValueError("y has no labelled rows to score.")
         correct = positions(present, self.classes_)[codes] == predicted
-        return float(np.average(correct, weights=weights * (codes >= 0)))
+        return float(np.average(correct, weights=weights))
 
     def decision_function(self, X: Any) -> Array:
         """Return the discriminant scores ``log(pi_k p_k(x))``, (n, K).
@@ -221,7 +242,7 @@ class Classifier(ClassifierMixin, MixtureEstimator):
         proba, K = np.asarray(self.predict_proba(X)), len(self.classes_)
         if isinstance(costs, pd.DataFrame):
             costs = costs.reindex(index=self.classes_, columns=self.classes_)
-        costs = 1 - np.eye(K) if costs is None else np.asarray(costs, dtype=np.float64)
+        costs = 1 - np.eye(K) if costs is None else read_numbers(costs, "costs")
         if costs.shape != (K, K) or not np.isfinite(costs).all():
             raise ValueError(
                 f"costs needs a finite number for each pair of {self.classes_.tolist()}."

@@ -244,7 +244,9 @@ class LDA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, GDA):
             most if self.n_components is None else require_count(self.n_components, "n_components")
         )
         if asked > most:
-            raise ValueError(f"n_components can be at most min(K - 1, d) = {most}; got {asked}.")
+            raise DegenerateFitError(  # under partial_fit, more classes may be yet to come
+                f"n_components can be at most min(K - 1, d) = {most}; got {asked}."
+            )
         self._n_directions_ = asked
 
     @property
@@ -294,7 +296,8 @@ class LDA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, GDA):
 
 
 def _project(predictor: Predictor, centre: Array, directions: Array, X: Array) -> Array:
-    with np.errstate(invalid="ignore"):
+    X = np.asarray(X, dtype=np.float64)
+    with np.errstate(invalid="ignore", over="ignore"):
         projected = (X - centre) @ directions
     if (unknown := ~np.isfinite(projected[:, 0])).any():
         predictor.log_density(X[unknown])  # raises if a row is infinite

@@ -8,6 +8,7 @@ from bayesgda.core.arrays import take
 from bayesgda.core.mixture import Mixture
 from bayesgda.core.moments import Moments
 from bayesgda.estimators.base import Clusterer, require_between, require_choice, require_count
+from bayesgda.estimators.errors import DegenerateFitError
 from bayesgda.estimators.likelihood import MaximumLikelihood
 from bayesgda.inference.dataset import Dataset
 from bayesgda.inference.fitting import MAX_ITER, TOL, Fit, Problem, explore, slots_for
@@ -94,6 +95,12 @@ class GMM(Clusterer, MaximumLikelihood):
         data = self._read_training(X, y, sample_weight)
         self._require_rows(data, K)
         structure, problem = self._structure_, self._problem(data)
+        needed = structure.rows_needed(data.n_features)
+        if not problem.is_large and len(problem.sample.X) < K * (needed - 0.5):
+            raise DegenerateFitError(
+                f"X has {len(problem.sample.X)} distinct rows, and each {structure.code} component"
+                f" needs {needed} for {data.n_features} features. {_REMEDY}"
+            )
         if not isinstance(self.init, str):
             start, frame = self._given_start(data), None
             if not structure.is_closed_form and not find_deficiency(structure, start):

@@ -1,6 +1,7 @@
 """Read labels, row weights, and values given for each class."""
 
 from collections.abc import Mapping
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,24 @@ from sklearn.utils import column_or_1d
 
 from bayesgda.core.arrays import Array
 
+_HEAVIEST = 1e20  # leaves room to multiply the squares of the largest values allowed in X
+
+
+def read_numbers(value: Any, name: str) -> Array:
+    """Convert an argument to float64, with NaN where it is masked."""
+    try:
+        if isinstance(value, np.ma.MaskedArray):
+            return value.astype(np.float64).filled(np.nan)
+        return np.asarray(value, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must hold numbers: {error}.") from None
+
 
 def read_weights(sample_weight: Any, n_rows: int) -> Array:
     """Return float64 weights (n,), or None if none were given."""
     if sample_weight is None:
         return None
-    weights = np.asarray(sample_weight, dtype=np.float64)
+    weights = read_numbers(sample_weight, "sample_weight")
     weights = np.full(n_rows, weights) if weights.ndim == 0 else weights
     if weights.shape != (n_rows,):
         raise ValueError(f"sample_weight has shape {weights.shape}; X has {n_rows} rows.")
@@ -21,7 +34,29 @@ def read_weights(sample_weight: Any, n_rows: int) -> Array:
         raise ValueError("sample_weight must be finite and not negative.")
     if not weights.any():
         raise ValueError("Every sample_weight is zero.")
+    if not 1 / _HEAVIEST < weights.max() < _HEAVIEST:
+        raise ValueError(f"sample_weight counts rows, and its largest is {weights.max():g}.")
     return weights
+
+
+def as_labels(y: Any) -> Array:
+    """Return a one-dimensional array, of NumPy's or of pandas', in which no label changed type."""
+    import pandas as pd
+
+    if type(y) is np.ndarray and y.ndim == 1 and y.dtype.isnative:
+        return y
+    if isinstance(y, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
+        return y.to_numpy() if isinstance(y, pd.MultiIndex) else getattr(y, "array", y)
+    if isinstance(y, np.ma.MaskedArray):
+        y = y.tolist()
+    if isinstance(y, list | tuple):
+        # Left to itself, NumPy would turn numbers and None into text, and tuples into rows.
+        kinds = set(map(type, y))
+        if len(kinds) > 1 or any(issubclass(kind, tuple | Enum) for kind in kinds):
+            return np.fromiter(y, object, len(y))
+    y = np.asarray(y)
+    y = y.astype(y.dtype.newbyteorder("="), copy=False)
+    return y if y.ndim == 1 else column_or_1d(y, warn=True)
 
 
 def read_labels(
@@ -35,18 +70,14 @@ def read_labels(
 
     if y is None:
         raise ValueError("This estimator requires y to be passed, but the target y is None.")
-    if type(y) is not np.ndarray or y.ndim != 1:
-        if isinstance(y, pd.Series | pd.Index):
-            y = y.array
-        elif isinstance(y, list | tuple) and len(set(map(type, y))) > 1:
-            y = np.array(y, dtype=object)  # or NumPy would turn numbers and None into text
-        elif not isinstance(y, pd.api.extensions.ExtensionArray):
-            y = np.asarray(y)
-            y = y if y.ndim == 1 else column_or_1d(y, warn=True)
+    y = as_labels(y)
     if len(y) != n_rows:
         raise ValueError(f"X has {n_rows} rows but y has {len(y)} labels.")
-    codes, values = pd.factorize(y)
-    values = np.asarray(values)
+    try:
+        codes, values = pd.factorize(y)
+    except TypeError as error:
+        raise ValueError(f"y must hold one label a row: {error}.") from None
+    values = _as_numeric(np.asarray(values))
     if codes.min() < 0 and not (unlabeled is not None and pd.isna(unlabeled)):
         raise ValueError(
             f"y contains NaN or a missing label, first in row {codes.argmin()}. To fit such rows as"
@@ -66,10 +97,25 @@ def read_labels(
     return classes, np.append(positions(values, classes), -1)[codes]
 
 
+def _as_numeric(values: Array) -> Array:
+    is_boxed = values.dtype == object and all(
+        type(v) in (bool, int, float) or isinstance(v, np.number | np.bool_) for v in values
+    )
+    return np.array(values.tolist()) if is_boxed else values
+
+
+def join_labels(first: Array, second: Array) -> Array:
+    """Return the sorted union of two sets of labels."""
+    new = second[positions(second, first) < 0]
+    if not len(new):
+        return first
+    is_alike = first.dtype.kind == new.dtype.kind
+    return sort_labels(np.concatenate([first, new], dtype=None if is_alike else object))
+
+
 def sort_labels(values: Array) -> Array:
     """Sort distinct labels, as numbers where they all are, and as text if types are mixed."""
-    if values.dtype == object and all(isinstance(v, int | float | np.number) for v in values):
-        values = np.array(values.tolist())
+    values = _as_numeric(values)
     try:
         return np.sort(values)
     except TypeError:
@@ -78,6 +124,9 @@ def sort_labels(values: Array) -> Array:
 
 def positions(values: Array, classes: Array) -> Array:
     """Return where each value stands in `classes`, or -1."""
+    if values.dtype.kind == classes.dtype.kind and values.dtype.kind in "mM":
+        common = np.result_type(values, classes)  # or equal times in other units would differ
+        values, classes = values.astype(common), classes.astype(common)
     index = {label: position for position, label in enumerate(classes.tolist())}
     return np.array([index.get(value, -1) for value in values.tolist()], dtype=np.intp)
 
@@ -89,7 +138,7 @@ def by_class(value: Any, classes: Array, name: str) -> Array:
         if absent := [label for label in classes.tolist() if label not in value]:
             raise ValueError(f"{name} has no entry for the classes {absent}.")
         value = [value[label] for label in classes.tolist()]
-    value = np.asarray(value, dtype=np.float64)
+    value = read_numbers(value, name)
     if value.shape != classes.shape or not np.isfinite(value).all():
         raise ValueError(f"{name} needs one finite number for each of {classes.tolist()}.")
     return value

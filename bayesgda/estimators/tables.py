@@ -17,23 +17,28 @@ class Table(NamedTuple):
 
     values: Array
     names: list[Any] | None
-    epsilon: float  # the relative precision of the least precise column
+    epsilon: Array  # the relative precision of the numbers: of all, or of each column
 
 
 def read_table(X: Any, names: list[Any] | None = None) -> Table:
     """Read an array, a list of rows or a data frame, from which `names` picks columns if given."""
     if isinstance(X, np.ma.MaskedArray):
-        X = X.astype(np.result_type(X.dtype, np.float32)).filled(np.nan)
+        X = np.where(X.mask, np.nan, X.data) if X.dtype.kind in "fiub" else np.array(X.tolist())
+    X = np.asarray(X) if isinstance(X, np.matrix) else X
     if type(X) in (np.ndarray, np.memmap) or is_lazy(X):
-        if X.ndim == 2 and X.size > 0 and hasattr(X, "dtype") and X.dtype.kind in "fiub":
+        if hasattr(X, "dtype") and X.ndim == 2 and X.size > 0 and X.dtype.kind in "fiub":
             return Table(X, None, _epsilon(X.dtype))
         if is_lazy(X):
             raise ValueError("A Dask X must be a numeric, two-dimensional array with known chunks.")
+    if nw.dependencies.is_polars_lazyframe(X):
+        raise ValueError("X is a LazyFrame; collect() it first.")
     if nw.dependencies.is_into_dataframe(X):
         return _read_frame(nw.from_native(X, eager_only=True), names)
-    cells = check_array(
-        X if hasattr(X, "shape") else np.array(X, dtype=object), dtype=None, ensure_all_finite=False
-    )
+    if not hasattr(X, "shape"):
+        X = np.array(X, dtype=object)
+        if X.ndim == 1 and any(np.ndim(row) for row in X):
+            raise ValueError("The rows of X differ in length.")
+    cells = check_array(X, dtype=None, ensure_all_finite=False, input_name="X")
     if cells.dtype.kind in "fiub":
         return Table(np.asarray(cells), None, _epsilon(cells.dtype))
     columns = [_as_numbers(column, index) for index, column in enumerate(cells.T)]
@@ -41,30 +46,43 @@ def read_table(X: Any, names: list[Any] | None = None) -> Table:
 
 
 def _read_frame(frame: Any, names: list[Any] | None) -> Table:
-    # Columns that are only numbered are matched by number if they can be, and else by position.
+    # Columns only numbered 0, 1, ... are matched by number if they can be, and else by position.
     if names is not None and names != frame.columns:
-        absent = [name for name in names if name not in frame.columns]
+        places = {name: place for place, name in enumerate(frame.columns)}
+        absent = [name for name in names if name not in places]
         if not absent:
-            frame = frame[:, [frame.columns.index(name) for name in names]]
-        elif all(isinstance(name, str) for name in (names[0], *frame.columns[:1])):
+            frame = frame[:, [places[name] for name in names]]
+        elif not (_is_unnamed(names) or _is_unnamed(frame.columns)):
             raise ValueError(f"X lacks the columns {absent}, which the model was fitted with.")
     if 0 in frame.shape:
         raise ValueError(f"X has {frame.shape[0]} rows and {frame.shape[1]} columns.")
-    kinds = set(frame.schema.values())
+    kinds = list(frame.schema.values())
     is_numeric = all(kind.is_float() or kind.is_integer() for kind in kinds)
     values = frame.to_numpy() if is_numeric else None
     if values is None or values.dtype.kind not in "fiu":
         values = np.column_stack([_as_numbers(c.to_numpy(), c.name) for c in frame.iter_columns()])
-    return Table(values, frame.columns, _epsilon(np.dtype("f4" if nw.Float32 in kinds else "f8")))
+    is_single = [kind == nw.Float32 for kind in kinds]
+    epsilon = np.where(is_single, _epsilon(np.dtype("f4")), _epsilon(np.dtype("f8")))
+    return Table(values, frame.columns, epsilon)
+
+
+def _is_unnamed(names: list[Any]) -> bool:
+    return names == list(range(len(names)))
 
 
 def _as_numbers(column: Array, name: Any) -> Array:
     import pandas as pd
 
+    if column.ndim == 1 and column.dtype.kind in "fiub":
+        return column.astype(np.float64, copy=False)
     try:
-        if column.dtype.kind in "mMc":
-            raise ValueError(f"it holds {column.dtype}")
+        if column.ndim > 1 or column.dtype.kind in "mMc":
+            raise ValueError(
+                f"it holds {'several values a row' if column.ndim > 1 else column.dtype}"
+            )
         return np.where(pd.isna(column), np.nan, column.astype(object)).astype(np.float64)
+    except OverflowError:
+        raise ValueError(f"Column {name!r} contains values too large.") from None
     except (TypeError, ValueError) as error:
         raise type(error)(f"Column {name!r} is not numeric: {error}.") from None
 
@@ -78,6 +96,12 @@ def require_finite(values: Array, names: list[Any]) -> None:
     for bad, what in (np.isinf, "infinity"), (lambda v: np.abs(v) > LARGEST, "values too large"):
         if (columns := bad(np.asarray(values, dtype=float)).any(0)).any():
             raise ValueError(f"Column {names[columns.argmax()]!r} contains {what}.")
+
+
+def require_spread(spreads: Array, names: list[Any]) -> None:
+    """Name the first column that varies, but by too little to square."""
+    if (columns := (spreads > 0) & (spreads < 1 / LARGEST)).any():
+        raise ValueError(f"Column {names[columns.argmax()]!r} has values too small; rescale it.")
 
 
 def row_index(X: Any, n_rows: int) -> Any:

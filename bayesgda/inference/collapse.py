@@ -3,6 +3,7 @@
 Nothing here compares a component with the total variance, so tight clusters far apart are sound.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -49,7 +50,7 @@ class Floors(NamedTuple):
         its whole probability.
         """
         variances = safe_divide(groups.squares, groups.counts[:, None])
-        marginal = np.minimum(steps**2 / (2 * np.pi * np.e), variances.min(0) / 4)
+        marginal = np.minimum(steps**2 / (2 * math.pi * math.e), variances.min(0) / 4)
         conditional = marginal
         if not groups.is_diagonal:
             correlations = safe_divide(groups.scatters, groups.outer(np.sqrt(groups.squares)))

@@ -6,8 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import scipy.linalg
 
-from bayesgda.core.arrays import Array
+from bayesgda.core.arrays import Array, safe_divide
 from bayesgda.inference.dataset import Chunk, Dataset
+
+_SPARE_ROWS = 8  # among fewer rows than this beyond its terms, an exact relation may be chance
 
 
 class Span(NamedTuple):
@@ -16,20 +18,19 @@ class Span(NamedTuple):
     It comes from QR of the rows, as a covariance matrix would lose half the digits.
     """
 
-    count: float
+    count: float  # type: ignore[assignment]
     mean: Array
     root: Array  # R, with R'R the centred scatter
     fingerprints: Array  # of up to d + 2 distinct rows
-    epsilon: float  # the relative precision the numbers were stored in
+    epsilon: Array  # the relative precision the numbers were stored in, for all columns or each
 
     @classmethod
-    def of_rows(cls, X: Array, epsilon: float) -> "Span":
+    def of_rows(cls, X: Array, epsilon: Array) -> "Span":
         """Summarise complete rows."""
         centred = X - X[0]
         offset = centred.sum(0) / len(X)
         centred -= offset
-        mixed = (X * np.sqrt(np.arange(2, X.shape[1] + 2))).sum(1)
-        fingerprints = np.unique(mixed)[: X.shape[1] + 2]
+        fingerprints = np.unique(_fingerprints(X))[: X.shape[1] + 2]
         return cls(len(X), X[0] + offset, _triangle(centred), fingerprints, epsilon)
 
     def merge(self, other: "Span") -> "Span":
@@ -41,95 +42,169 @@ class Span(NamedTuple):
             self.mean + other.count / count * gap,
             _triangle(np.vstack([self.root, other.root, between])),
             np.union1d(self.fingerprints, other.fingerprints)[: len(gap) + 2],
-            max(self.epsilon, other.epsilon),
+            np.maximum(self.epsilon, other.epsilon),
         )
 
-    def independent(self) -> Array:
+    def spreads(self) -> Array:
+        """Return each column's standard deviation, or 0 if that is only rounding error."""
+        spreads = np.hypot.reduce(self.root, initial=0.0) / np.sqrt(self.count)
+        return spreads * (spreads > 1e-15 * np.abs(self.mean))
+
+    def independent(self, n_distinct: int | None = None) -> Array:
         """Return the columns to keep. Sums count only with more distinct rows than d + 1."""
-        lengths = np.sqrt((self.root**2).sum(0))
-        # What storing a column's numbers may have added to it, and what QR may have.
-        noise = (lengths + np.sqrt(self.count) * np.abs(self.mean)) * max(self.epsilon, 4e-15)
-        noise += 1e-14 * lengths
-        kept = np.flatnonzero(lengths > 1e-15 * np.sqrt(self.count) * np.abs(self.mean))
-        if len(self.fingerprints) <= 2:
+        n_distinct, spreads = n_distinct or len(self.fingerprints), self.spreads()
+        kept = spreads.nonzero()[0]
+        if n_distinct <= 2 or len(kept) < 2:
             return kept
-        if len(self.fingerprints) <= len(kept) + 1:
-            kept = _without_copies(self.root, kept, lengths, noise)
-        while len(self.fingerprints) > len(kept) + 1 and len(kept) > 1:
-            root = self.root if len(kept) == len(lengths) else _triangle(self.root[:, kept])
+        units = safe_divide(self.root, spreads * np.sqrt(self.count))
+        # What storing a column's numbers may have added to it, and what QR may have. However
+        # coarsely it was stored, a column that the others only roughly predict is not redundant.
+        noise = (1 + safe_divide(np.abs(self.mean), spreads)) * np.maximum(self.epsilon, 4e-15)
+        noise = np.minimum(noise + 1e-14, 0.005)
+        if n_distinct <= len(kept) + 1:
+            kept = np.delete(kept, _copies(units[:, kept], noise[kept]))
+        while n_distinct > len(kept) + 1 and len(kept) > 1:
+            root = units if len(kept) == len(spreads) else _triangle(units[:, kept])
             # Column j of this inverse holds the combination that leaves j's residual.
             pivots = np.abs(root.diagonal())
             usable = len(pivots) if pivots.all() else int(pivots.argmin())
             inverse = scipy.linalg.lapack.dtrtri(root[:usable, :usable])[0]
             with np.errstate(all="ignore"):
                 sound = noise[kept[:usable]] @ np.abs(inverse) < 1
-            first = usable if sound.all() else max(int(sound.argmin()), 1)
+            first = usable if sound.all() else int(sound.argmin())
             if first == len(kept):
                 break
             kept = np.delete(kept, first)
         return kept
 
 
+def _fingerprints(X: Array) -> Array:
+    """Hash each row's bits to a float, so that no column drowns another whatever their units."""
+    bits = (X + 0.0).view(np.uint64)  # adding makes -0 into 0
+    bits ^= bits >> 31
+    odd = np.sin(np.arange(1.0, X.shape[1] + 1)).view(np.uint64) | 1
+    return (bits @ odd >> 11).astype(np.float64)
+
+
 def _triangle(matrix: Array) -> Array:
     return np.triu(scipy.linalg.lapack.dgeqrf(matrix, 32 * matrix.shape[1])[0][: matrix.shape[1]])
 
 
-def _without_copies(root: Array, kept: Array, lengths: Array, noise: Array) -> Array:
-    units, slack = root[:, kept] / lengths[kept], noise[kept] / lengths[kept]
-    cosines = np.triu(units.T @ units, 1)
-    copies = [
-        j
-        for i, j in np.argwhere(np.abs(cosines) > 1 - 1e-6)
-        if np.linalg.norm(units[:, j] - np.sign(cosines[i, j]) * units[:, i]) < slack[i] + slack[j]
-    ]
-    return np.delete(kept, copies)
+def _copies(units: Array, noise: Array) -> Array:
+    """Mark the unit columns that repeat an earlier one. Sorting a projection spares d^2 pairs."""
+    direction = np.sin(np.arange(1.0, len(units) + 1))
+    keys = np.abs(direction @ units) / np.linalg.norm(direction)
+    order = keys.argsort()
+    lows = keys[order].searchsorted(keys - noise - noise.max())
+    highs = keys[order].searchsorted(keys + noise + noise.max())
+    copies = np.zeros(len(keys), bool)
+    for j in np.flatnonzero(highs - lows > 1):
+        if not copies[j]:
+            near = order[lows[j] : highs[j]]
+            near = near[near > j]
+            gaps = units[:, near] * np.sign(units[:, j] @ units[:, near]) - units[:, j, None]
+            copies[near] |= np.linalg.norm(gaps, axis=0) < noise[near] + noise[j]
+    return copies
 
 
-def span_of(data: Dataset, epsilon: float) -> Span:
-    """Summarise complete data. A sample of full rank settles it, so only the rest need a pass."""
+def span_of(data: Dataset, epsilon: Array) -> tuple[Span, Array]:
+    """Summarise complete data, and return the columns to keep too.
+
+    A sample of full rank settles it, so only the rest need a pass.
+    """
     size = 2 * data.n_features + 500
     span = Span.of_rows(data.sample(size).X, epsilon)
-    settled = len(span.fingerprints) > data.n_features + 1
-    if data.n_rows <= size or (settled and len(span.independent()) == data.n_features):
-        return span
-    return reduce(Span.merge, data.map(partial(_chunk_span, epsilon)))
+    kept = span.independent()
+    if data.n_rows <= size or len(span.fingerprints) - 1 > len(kept) == data.n_features:
+        return span, kept
+    span = reduce(Span.merge, data.map(partial(_chunk_span, epsilon)))
+    return span, span.independent()
 
 
-def _chunk_span(epsilon: float, chunk: Chunk) -> Span:
+def _chunk_span(epsilon: Array, chunk: Chunk) -> Span:
     return Span.of_rows(chunk.X, epsilon)
 
 
-def independent_with_gaps(data: Dataset, epsilon: float) -> Array:
-    """Return the columns to keep when cells are missing.
-
-    The complete rows point to suspects. A suspect goes only if its relation also holds on every
-    other row where it can be checked.
-    """
+def spreads_with_gaps(data: Dataset) -> Array:
+    """Return half of each column's range, or 0 if that is only rounding error."""
     extremes = np.vstack(data.map(_extremes))
-    kept = np.flatnonzero(np.fmax.reduce(extremes) > np.fmin.reduce(extremes))
-    X = data.sample(100_000).X
-    observed = ~np.isnan(X)
-
-    def is_redundant(column: int, sources: Array) -> bool:
-        group = np.append(sources, column)
-        rows = X[observed[:, group].all(1)][:, group]
-        # Among very few rows, an exact relation may be chance.
-        if len(rows) < len(group) + 8:
-            return False
-        return len(sources) not in Span.of_rows(rows, epsilon).independent()
-
-    for column in kept[1:].copy():
-        earlier = kept[kept < column]
-        # A sum or a copy is missing exactly when one of its sources is, unless its gaps came later.
-        covering = earlier[observed[observed[:, column]][:, earlier].all(0)]
-        for sources in covering, earlier:
-            if len(sources) and is_redundant(column, sources):
-                rows = X[observed[:, np.append(sources, column)].all(1)]
-                if np.ptp(rows[:, column]) > 0:
-                    kept = kept[kept != column]
-                    break
-    return kept
+    low, high = np.fmin.reduce(extremes), np.fmax.reduce(extremes)
+    return (high - low) / 2 * (high - low > 2e-15 * np.abs(high))
 
 
 def _extremes(chunk: Chunk) -> Array:
     return np.stack([np.fmin.reduce(chunk.X), np.fmax.reduce(chunk.X)])
+
+
+def independent_with_gaps(data: Dataset, varying: Array, epsilon: Array) -> Array:
+    """Return which of the `varying` columns to keep when cells are missing.
+
+    A column goes if it follows from earlier ones on every row where that can be checked.
+    """
+    X = data.sample(100_000).X[:, varying]
+    X = X[np.unique(_fingerprints(X), return_index=True)[1]]
+    table = _Gapped(X, ~np.isnan(X), np.broadcast_to(epsilon, data.n_features)[varying])
+    kept = np.ones(len(varying), bool)
+    complete = X[table.observed.all(1)][: table.n_screened]
+    is_tall = len(complete) > len(kept) + 1
+    if is_tall and len(Span.of_rows(complete, table.epsilon).independent()) == len(kept):
+        return varying
+    twins = table.twins()
+    for column in range(1, len(kept)):
+        earlier = np.flatnonzero(kept[:column])
+        suspects = [*earlier[twins[column, earlier], None], table.companions(column, earlier)]
+        kept[column] = not any(table.follows(column, sources) for sources in suspects)
+    return varying[kept]
+
+
+class _Gapped(NamedTuple):
+    """Distinct rows with missing cells, in no particular order."""
+
+    X: Array
+    observed: Array
+    epsilon: Array
+
+    @property
+    def n_screened(self) -> int:
+        """The rows that suffice to clear most columns."""
+        return 2 * self.X.shape[1] + 100
+
+    def twins(self) -> Array:
+        """Mark the pairs of columns, (d, d), that are nearly proportional where both are seen."""
+        z = np.where(self.observed, self.X - np.fmin.reduce(self.X), 0.0)
+        z, seen = safe_divide(z, z.max(0, initial=0.0)), self.observed.astype(float)
+        counts, sums = seen.T @ seen, z.T @ seen
+        squares, products = counts * ((z**2).T @ seen) - sums**2, counts * (z.T @ z) - sums * sums.T
+        return (counts > 2) & (products**2 > 0.999 * squares * squares.T)
+
+    def companions(self, column: int, earlier: Array) -> Array:
+        """Return the most columns of `earlier` that enough rows show together with `column`."""
+        rows = np.flatnonzero(self.observed[:, column])[: 50 * self.n_screened]
+        seen = self.observed[np.ix_(rows, earlier)]
+        order = np.argsort(-seen.sum(0), kind="stable")
+        together = np.logical_and.accumulate(seen[:, order], axis=1).sum(0)
+        enough = (together > np.arange(len(order)) + 1 + _SPARE_ROWS) | (together == len(rows))
+        return np.sort(earlier[order[enough]])
+
+    def follows(self, column: int, sources: Array) -> bool:
+        """Whether `column` is a combination of `sources`, wherever those that it needs are seen."""
+        if self._terms(column, sources, self.n_screened) is None:
+            return False
+        terms = self._terms(column, sources, None)
+        return terms is not None and self._terms(column, terms, None) is not None
+
+    def _terms(self, column: int, sources: Array, most_rows: int | None) -> Array:
+        """Return the `sources` that add up to `column`, or None if none do."""
+        group = np.append(sources, column)
+        rows = np.flatnonzero(self.observed[:, group].all(1))
+        n_needed = min(len(group) + _SPARE_ROWS, self.observed[:, column].sum())
+        if len(rows) < max(n_needed, 3):
+            return None
+        span = Span.of_rows(self.X[np.ix_(rows[:most_rows], group)], self.epsilon[group])
+        basis, spreads = span.independent(len(rows)), span.spreads()
+        if len(sources) in basis or not spreads[-1]:
+            return None
+        units = safe_divide(span.root, spreads)
+        slopes = np.linalg.lstsq(units[:, basis], units[:, -1])[0]
+        residual = np.linalg.norm(units[:, basis] @ slopes - units[:, -1])
+        return sources[basis[np.abs(slopes) > max(residual / np.sqrt(span.count), 1e-12)]]

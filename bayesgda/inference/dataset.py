@@ -140,8 +140,11 @@ class Dataset:
         if self.n_rows <= size:
             return self.load()
         rng = np.random.default_rng(0)
-        live = self.n_rows if self.weights is None else np.flatnonzero(self.weights)
-        rows = rng.choice(live, min(size, live if self.weights is None else len(live)), False)
+        if self.weights is None:
+            rows = rng.choice(self.n_rows, size, replace=False)
+        else:
+            live = np.flatnonzero(self.weights)
+            rows = rng.choice(live, min(size, len(live)), replace=False)
         if self.labels is not None:
             seen = np.bincount(self.labels[rows] + 1, minlength=self.labels.max() + 2)[1:]
             enough = 5 * self.n_features + 20
