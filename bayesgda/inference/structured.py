@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy.optimize import linear_sum_assignment
 
 from bayesgda.core.arrays import Array, diagonal, namespace
 from bayesgda.core.mixture import Mixture
@@ -57,15 +58,22 @@ class Structured:
         volumes, shapes, axes = decompose(self.structure, mixture.covariances, mixture.weights)
         sites = {"means": mixture.means, "volumes": volumes[:volume]}
         if self.has_axes:
-            order = np.argsort(np.argsort(-self.shape_scale, kind="stable"))
-            sites["axes"], shapes = axes[:orientation][..., order], shapes[:, order]
+            sites["axes"] = axes[:orientation]
         if self.structure.axes == "implicit":
             size = _determinant_root(np.linalg.cholesky(self.shape_scale)[None]) / self.wishart_df
             sites["shapes"] = (mixture.factor * np.sqrt(size / volumes)[:, None, None])[:shape]
         elif self.structure.shape != "I":
             size = _determinant_root(self.shape_scale[None] ** 0.5) / self.shape_df
             sites["shapes"] = np.sqrt(size * shapes[:shape])
+        if self.has_axes:
+            order = linear_sum_assignment(self._affinity(sites), maximize=True)[1]
+            sites |= _in_order(sites, order)
         return sites
+
+    def _affinity(self, sites: Sites) -> Array:
+        """Return the log-prior, (d, d), of putting axis j and its variances in place i."""
+        alignment = self.axes_concentration * ((self.axes.T @ sites["axes"]) ** 2).sum(0)
+        return alignment - self.shape_scale[:, None] * (sites["shapes"] ** -2).sum(0) / 2
 
     @property
     def wishart_df(self) -> Array:
@@ -93,6 +101,7 @@ class Structured:
         spreads /= moments.expand(sites["volumes"])
         sites = dict(sites)
         if self.has_axes:
+            sites |= self._swap(sites, rng)
             sites["axes"], spreads = self._turn(sites, spreads, rng)
         if "shapes" in sites:
             pooled = spreads.sum(0, keepdims=True) if self.structure.shape == "E" else spreads
@@ -113,6 +122,19 @@ class Structured:
         sites["volumes"] = _determinant_root(factor)[: len(sites["volumes"])]
         sites["means"] = posterior.draw_means(factor, rng)
         return sites, posterior
+
+    def _swap(self, sites: Sites, rng: Stream) -> Sites:
+        """Let random pairs of axes trade places, each with its variances.
+
+        Every order gives the same covariances but has its own prior, and so its own posterior
+        mode. With more than a few rows, turning alone would never leave the first.
+        """
+        d = self.mean.shape[-1]
+        index, uniforms, affinity = jnp.arange(d), rng.random((d + 1,)), self._affinity(sites)
+        partners = ((d * uniforms[d]).astype(int) - index) % d
+        gain = affinity[index, partners] - diagonal(affinity)
+        is_swapped = uniforms[jnp.minimum(index, partners)] < jax.nn.sigmoid(gain + gain[partners])
+        return _in_order(sites, jnp.where(is_swapped, partners, index))
 
     def _turn(self, sites: Sites, scatters: Array, rng: Stream) -> tuple[Array, Array]:
         """Turn each pair of axes by an angle from its von Mises conditional, by slice sampling."""
@@ -163,6 +185,10 @@ class Structured:
         new, old = (relative_trace(form, total, is_diagonal) for form in (proposal, current))
         accept = jnp.log(rng.random((n_sets,))) < (df * d * jnp.log(new / old) - (new - old)) / 2
         return jnp.where(expand(accept), proposal, current) / expand(precision) ** 0.5
+
+
+def _in_order(sites: Sites, order: Array) -> Sites:
+    return {name: sites[name][..., order] for name in ("axes", "shapes")}
 
 
 def _determinant_root(factor: Array) -> Array:
