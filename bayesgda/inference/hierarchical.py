@@ -59,8 +59,8 @@ class Hierarchical:
         traces = self._precisions(self.factor(sites)) * base.scale
         traces = jnp.where(filled[:, None], traces if self.is_diagonal else diagonal(traces), 0.0)
         df = self.scale_df + (filled * base.df).sum() + jnp.zeros_like(least)
-        stretch = chi_square(rng, df) / (self.scale_df + traces.sum(0)[: len(least)])
-        stretch = jnp.where(stretch > least, stretch, sites["stretch"])
+        rate = self.scale_df + traces.sum(0)[: len(least)]
+        stretch = _chi_square_above(rng, df, least * rate, sites["stretch"] * rate) / rate
 
         given = replace(
             self.stretched(stretch), mean=sites["means"], strength=_KNOWN + base.strength
@@ -84,3 +84,14 @@ class Hierarchical:
             return factor**-2
         whiten = invert_lower(factor)
         return whiten.mT @ whiten
+
+
+def _chi_square_above(rng: Stream, df: Array, least: Array, current: Array) -> Array:
+    """Draw chi-squares cut off below `least`; where a plain draw falls short, move `current`.
+
+    The move is a slice step on ``exp(-x/2)``, so a floor far in the tail cannot freeze the chain.
+    """
+    fresh, (height, position) = chi_square(rng, df), rng.random((2, *df.shape))
+    most = current - 2 * jnp.log1p(-height)
+    moved = most * (1 - position * (1 - (least / most) ** (df / 2))) ** (2 / df)
+    return jnp.where(fresh > least, fresh, moved)
