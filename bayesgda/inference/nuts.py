@@ -19,7 +19,7 @@ from numpyro.infer.util import potential_energy
 from bayesgda.core.arrays import Array, choose, on_host
 from bayesgda.core.moments import Moments
 from bayesgda.core.rows import Rows
-from bayesgda.core.threads import map_threads
+from bayesgda.core.threads import map_threads, serial_blas
 from bayesgda.inference.conjugate import Conjugate, Sites
 from bayesgda.inference.models import model, with_chart
 from bayesgda.inference.priors import UserPrior
@@ -49,10 +49,11 @@ def sample(
 ) -> Chains:
     """Run one chain for each seed, each from the mode nearest its start."""
     distinct = {id(start): start for start in starts}
-    found = map_threads(partial(_precondition, target), distinct.values())
+    with serial_blas():  # even for one start: on L-BFGS's small matrices, threads only spin
+        found = map_threads(partial(_precondition, target), distinct.values())
     whitenings = dict(zip(distinct, found, strict=True))
     if not isinstance(target.evidence, Moments):
-        target = replace(target, evidence=tuple(map(_as_one_block, target.evidence)))
+        target = replace(target, evidence=tuple(map(Rows.joined, target.evidence)))
     size = min(batch_size(*starts[0].moments.means.shape), 100)
     with jax.enable_x64(True):
         target, whitenings = jax.device_put((target, whitenings))
@@ -65,19 +66,6 @@ def sample(
 
     chains = [(whitenings[id(s)], seed, blank) for s, seed in zip(starts, seeds, strict=True)]
     return run_chains(advance, chains, n_warmup, n_draws, size)[1]
-
-
-def _as_one_block(rows: Rows) -> Rows:
-    """Join the blocks in use, as a loop of unknown length has no reverse derivative."""
-
-    def join(blocks: Array) -> Array:
-        return (
-            None if blocks is None else np.hstack([*np.asarray(blocks)[: int(rows.n_blocks)]])[None]
-        )
-
-    return replace(
-        rows, values=join(rows.values), weights=join(rows.weights), labels=join(rows.labels)
-    )
 
 
 def _precondition(target: Target, start: Start) -> Whitening:
