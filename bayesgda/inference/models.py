@@ -134,7 +134,7 @@ def _log_sign_share(cosines: Array) -> Array:
     chains near the chart's centre and leaves the posterior of the covariances exactly as it was.
     """
     scores = 2 * _SIGN_PULL * cosines
-    even = jnp.log1p(jnp.tanh(scores / 2).prod(-1))
+    even = jnp.log((1 + jnp.tanh(scores / 2).prod(-1)) / 2)
     return jax.nn.log_sigmoid(scores).sum(-1) - even
 
 
