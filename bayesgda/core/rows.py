@@ -1,7 +1,7 @@
 """The pass over rows: the E-step and its statistics, fused, one cache-sized block at a time."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayesgda.core.arrays import Array, diagonal, safe_divide, special
+from bayesgda.core.arrays import Array, diagonal, safe_divide, special, take
 from bayesgda.core.density import Density, Scores, normalise
 from bayesgda.core.mixture import Mixture
 from bayesgda.core.moments import Moments
@@ -33,6 +33,14 @@ class Rows:
     centre: Array  # (d,)
     n_blocks: Array
     width: int = field(metadata={"static": True})  # at most this many NaN cells a row
+
+    def joined(self) -> "Rows":
+        """Return the blocks in use as one block, for work that needs all rows at once."""
+        blocks = {"values": self.values, "weights": self.weights, "labels": self.labels}
+        used = jax.tree.map(
+            lambda all_: np.hstack([*np.asarray(all_)[: int(self.n_blocks)]])[None], blocks
+        )
+        return replace(self, **used, n_blocks=np.int32(1))
 
 
 class Tally(NamedTuple):
@@ -60,8 +68,8 @@ def pack(X: Array, labels: Array, weights: Array, centre: Array) -> tuple[Rows, 
     for low, high in (-1, 0), (0, usual), (usual, X.shape[1]):
         if (rows := np.flatnonzero((widths > low) & (widths <= high))).size:
             width = int(widths[rows].max())
-            part = (None if column is None else column[rows] for column in (X, labels, weights))
-            groups.append(_pack(*part, centre, width + width % 2))  # type: ignore[call-arg]
+            x, own_labels, own_weights = take((X, labels, weights), rows)
+            groups.append(_pack(x, own_labels, own_weights, centre, width + width % 2))
     return tuple(groups)
 
 
@@ -110,6 +118,12 @@ def restrict(log_joint: Array, labels: Array, owners: Array) -> Array:
     if labels is None:
         return log_joint
     return jnp.where((labels < 0) | (labels == owners[:, None]), log_joint, -jnp.inf)
+
+
+def draw_shares(shares: Array, rng: Stream) -> Array:
+    """Give each row wholly to one component, with the probabilities `shares` (K, B)."""
+    below = np.tri(len(shares), k=-1)[1:] @ shares <= rng.random(shares.shape[1:])
+    return (below.sum(0) == jnp.arange(len(shares))[:, None]).astype(shares.dtype)
 
 
 class _Sums(NamedTuple):
@@ -222,8 +236,7 @@ class _Blocks(NamedTuple):
         labels = None if self.rows.labels is None else self.rows.labels[index]
         shares, log_density = normalise(restrict(scores.log_joint, labels, self.owners))
         if rng is not None:
-            below = np.tri(len(shares), k=-1)[1:] @ shares <= rng.random(weights.shape)
-            shares = (below.sum(0) == jnp.arange(len(shares))[:, None]).astype(shares.dtype)
+            shares = draw_shares(shares, rng)
         support = jnp.where(weights > 0, shares, 0.0).sum(-1)
         shares *= weights
         precisions, tail = jnp.ones((1, 1)), jnp.zeros(())

@@ -4,9 +4,16 @@ from dataclasses import dataclass, field, replace
 
 import jax
 import numpy as np
-from scipy.special import gammaln, multigammaln
 
-from bayesgda.core.arrays import Array, embed, invert_lower, namespace, safe_divide
+from bayesgda.core.arrays import (
+    Array,
+    diagonal,
+    embed,
+    invert_lower,
+    namespace,
+    safe_divide,
+    special,
+)
 from bayesgda.core.mixture import Mixture
 from bayesgda.core.moments import Moments
 from bayesgda.core.random import Random, chi_square
@@ -130,18 +137,22 @@ class Conjugate:
     def log_evidence(self, moments: Moments) -> float:
         """Return ``log p(X, y)``, the ratio of the posterior's normaliser to the prior's."""
         constant = moments.counts.sum() * self.mean.shape[-1] * np.log(np.pi) / 2
-        return float(self.condition(moments)._log_normaliser() - self._log_normaliser() - constant)
+        return float(self.condition(moments).log_normaliser() - self.log_normaliser() - constant)
 
-    def _log_normaliser(self) -> float:
+    def log_normaliser(self) -> Array:
+        """Return the log of the integral of the density's kernel, up to a constant."""
+        xp = namespace(self.scale)
+        gammaln = special(xp).gammaln
         groups = slice(1 if self.shared else None)
         d, half, scale = self.mean.shape[-1], self.df[groups] / 2, self.scale[groups]
         if self.form == "full":
-            spread = multigammaln(half, d) - half * np.linalg.slogdet(scale)[1]
+            spread = gammaln(half[:, None] - np.arange(d) / 2).sum(-1)
+            spread -= 2 * half * xp.log(diagonal(self.root()[groups])).sum(-1)
         else:
             scale = scale if self.form == "diagonal" else scale[:, :1]
-            spread = gammaln(half)[:, None] - half[:, None] * np.log(scale)
+            spread = gammaln(half)[:, None] - half[:, None] * xp.log(scale)
         weights = gammaln(self.concentration).sum() - gammaln(self.concentration.sum())
-        return weights + spread.sum() - d / 2 * np.log(self.strength).sum()
+        return weights + spread.sum() - d / 2 * xp.log(self.strength).sum()
 
     def _expand(self, values: Array) -> Array:
         return values[..., None] if self.is_diagonal else values[..., None, None]

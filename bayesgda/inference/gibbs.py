@@ -7,7 +7,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import gammaln
 
 from bayesgda.core.arrays import Array, on_host, take
 from bayesgda.core.mixture import Mixture
@@ -15,6 +14,7 @@ from bayesgda.core.moments import Moments
 from bayesgda.core.random import Stream, new_key
 from bayesgda.core.rows import Tally, tally
 from bayesgda.inference.conjugate import Conjugate, Sites, draw_weights
+from bayesgda.inference.size import can_split, draw_size, split_or_merge
 from bayesgda.inference.target import (
     DF_RATE,
     DF_SHAPE,
@@ -48,6 +48,8 @@ def sample(
     """Run chains on from `states`, keeping one sweep in `thin`."""
     size = batch_size(*states[0].sites["means"].shape)
     per_call = int(np.clip(0.5 / (thin * sweep_cost(target, states[0])), 1, size))
+    if can_split(target):
+        target = replace(target, evidence=(target.evidence[0].joined(),))
     with jax.enable_x64(True):
         placed = jax.device_put(target)
     return run_chains(partial(_advance, placed, thin, size), states, n_warmup, n_draws, per_call)
@@ -74,12 +76,14 @@ def _mixture(target: Target, state: State) -> Mixture:
 def _sweep(target: Target, state: State) -> tuple[State, Chains]:
     rng, stats = Stream(jax.random.fold_in(new_key(state.seed), state.n_sweeps)), {}
     moments, df = target.evidence, state.df
-    if not isinstance(moments, Moments):
+    if can_split(target):
+        moments, stats["log_likelihood"] = split_or_merge(target, _mixture(target, state), rng)
+    elif not isinstance(moments, Moments):
         seen, df = _draw_latent(target, state, rng)
         moments, stats["log_likelihood"] = seen.moments, seen.log_likelihood
     concentration = target.prior.concentration
     if target.log_size_prior is not None:
-        stats["n_components"], active = _draw_size(target, moments.counts, rng)
+        stats["n_components"], active = draw_size(target, moments.counts, rng)
         concentration = concentration * active
     concentration += moments.counts
     sites, conditional = target.prior.update(state.sites, moments, rng)
@@ -110,20 +114,6 @@ def _draw_latent(target: Target, state: State, rng: Stream) -> tuple[Tally, Arra
     seen = jax.lax.map(visit, options)
     scores = seen.log_likelihood + DF_SHAPE * jnp.log(options) - DF_RATE * options
     return take((seen, options), (jnp.log(rng.random(())) < scores[1] - scores[0]).astype(int))
-
-
-def _draw_size(target: Target, counts: Array, rng: Stream) -> tuple[Array, Array]:
-    """Draw K given the partition into K+ clusters, and mark K components as in use.
-
-    This is the telescoping step (Frühwirth-Schnatter, Malsiner-Walli and Grün, 2021):
-    ``p(K | partition) ∝ p(K) K! / (K - K+)! Gamma(gamma K) / Gamma(gamma K + n)``.
-    """
-    sizes, occupied = jnp.arange(1.0, len(counts) + 1), counts > 0
-    spare, total = sizes - occupied.sum(), target.prior.concentration[0] * sizes
-    terms = gammaln(jnp.stack([sizes + 1, total, jnp.maximum(spare, 0) + 1, total + counts.sum()]))
-    scores = target.log_size_prior + terms[0] + terms[1] - terms[2] - terms[3]
-    size = 1 + jax.random.categorical(rng.key(), jnp.where(spare >= 0, scores, -jnp.inf))
-    return size, occupied | (jnp.cumsum(~occupied) <= size - occupied.sum())
 
 
 @on_host

@@ -57,7 +57,7 @@ def infer(
     rng = np.random.default_rng(plan.seed)
     picks = rng.choice(len(shares), shape, p=shares)
     sampler = _Sampler(target, starts, plan, rng)
-    thin = 1 if target.log_size_prior is None else 8
+    thin = 1 if target.log_size_prior is None else 4
     while True:
         runs = {c: sampler.run(c, priors, picks, thin) for c in map(int, np.unique(picks))}
         fitted = _conclude(posterior, target, runs, picks)
