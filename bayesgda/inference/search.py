@@ -23,8 +23,9 @@ from bayesgda.inference.starts import Partitioner, canonical
 Candidate = tuple[Structure, int]
 CRITERIA = "bic", "aic", "icl"
 
-_CONTENDERS = 24, 12, 8, 4  # how many candidates take part in each round
-_SHORT = 12, 1e-4  # passes and tolerance of a trial
+_SHORT = 12, 1e-4  # the passes and tolerance of a trial
+# How many candidates lead each round, and their trials: longer at the end, to cross plateaus.
+_ROUNDS = (20, *_SHORT), (10, *_SHORT), (6, 25, 1e-5), (3, 50, 1e-6)
 
 
 def penalised(criterion: str, log_likelihood: float, n_parameters: int, n: float) -> float:
@@ -53,19 +54,18 @@ class Search:
                 self.excluded[structure, size] = "too few distinct rows for so many parameters"
         live = [candidate for candidate in candidates if candidate not in self.excluded]
         self._partitioner = Partitioner(sample, not all(s.ignores_units for s, _ in candidates))
-        with progress_bar(2 + len(_CONTENDERS), "Searching", "round") as bar:
+        with progress_bar(2 + len(_ROUNDS), "Searching", "round") as bar:
             first = {
                 size: self._fresh(size, range(2)) for size in sorted({size for _, size in live})
             }
-            self._try({candidate: first[candidate[1]] for candidate in live})
+            self._try({candidate: first[candidate[1]] for candidate in live}, *_SHORT)
             bar.update()
-            for round_, n in enumerate(_CONTENDERS):
-                # Candidates that have only collapsed so far get more starts only if they might win.
-                leaders = self.ranking()[:n] or live
+            for round_, (n, *effort) in enumerate(_ROUNDS):
+                leaders = self._contenders(n, live)
                 attempts = range(2 + 3 * round_, 5 + 3 * round_)
                 sizes = sorted({size for _, size in leaders})
                 pools = {k: [*self._borrowed(k), *self._fresh(k, attempts)] for k in sizes}
-                self._try({candidate: pools[candidate[1]] for candidate in leaders})
+                self._try({candidate: pools[candidate[1]] for candidate in leaders}, *effort)
                 self._finish(self.ranking()[: n // 2], 1e-6)
                 bar.update()
             if self.problem.is_large:
@@ -101,6 +101,14 @@ class Search:
             values["icl"] -= 2 * float(sample.weights @ certainty) * total / sample.weights.sum()
         return values
 
+    def _contenders(self, n: int, live: list[Candidate]) -> list[Candidate]:
+        """Return the `n` leaders, and the first two's neighbours, which a poor start may hide."""
+        leaders = self.ranking()[:n] or live
+        beside = [(structure, size + step) for structure, size in leaders[:2] for step in (-1, 1)]
+        return list(
+            dict.fromkeys(leaders + [candidate for candidate in beside if candidate in live])
+        )
+
     def _fresh(self, size: int, attempts: range) -> list[Array]:
         return [canonical(self._partitioner.partition(size, a, "auto", self.rng)) for a in attempts]
 
@@ -132,7 +140,7 @@ class Search:
             self._labels[candidate] = Predictor(mixture).best(self.problem.sample.X)
         return self._labels[candidate]
 
-    def _try(self, partitions: dict[Candidate, list[Array]]) -> None:
+    def _try(self, partitions: dict[Candidate, list[Array]], max_iter: int, tol: float) -> None:
         """Make a short run from each partition that a candidate has not yet seen."""
         jobs = []
         for candidate, options in partitions.items():
@@ -141,7 +149,7 @@ class Search:
                 if (key := labels.tobytes()) not in self._moments:
                     self._moments[key] = self.problem.start(labels, size)
                 jobs.append((candidate, self._moments[key]))
-        for candidate, fit in self._map(jobs, *_SHORT):
+        for candidate, fit in self._map(jobs, max_iter, tol):
             old = self.fits.get(candidate)
             if old is None or self._standing(fit) < self._standing(old):
                 self._record(candidate, fit)
