@@ -1,0 +1,52 @@
+"""How sure a classifier is of each prediction, against how often it is right."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from bayesgda.core.arrays import Array
+from bayesgda.estimators.labels import positions, read_labels
+
+N_BINS = 10
+
+
+class Outcomes(NamedTuple):
+    """The probability given to each labelled row's predicted class, and whether that was right."""
+
+    confidence: Array
+    is_right: Array
+
+    @classmethod
+    def of(cls, proba: Array, truth: Array) -> "Outcomes":
+        """Judge probabilities (n, K) against class numbers (n,), in which -1 is unlabelled."""
+        return cls(proba.max(1)[truth >= 0], (proba.argmax(1) == truth)[truth >= 0])
+
+    def calibration(self, n_bins: int = N_BINS) -> pd.DataFrame:
+        """Return ``confidence``, ``accuracy`` and ``n_rows`` for each occupied, equal-width bin."""
+        edges = np.arange(n_bins + 1) / n_bins
+        bins = edges[1:-1].searchsorted(self.confidence)
+        occupied, bins, sizes = np.unique(bins, return_inverse=True, return_counts=True)
+        table = {
+            "confidence": np.bincount(bins, self.confidence) / sizes,
+            "accuracy": np.bincount(bins, self.is_right) / sizes,
+            "n_rows": sizes,
+        }
+        return pd.DataFrame(table, pd.IntervalIndex.from_breaks(edges, name="bin")[occupied])
+
+
+def calibration_error(table: pd.DataFrame) -> float:
+    """Return the mean over rows of the distance between their bin's confidence and accuracy."""
+    gaps = (table["confidence"] - table["accuracy"]).abs()
+    return float(np.average(gaps, weights=table["n_rows"]))
+
+
+def read_truth(y: Any, n_rows: int, classes: Array, unlabeled: Any) -> Array:
+    """Return each row's position in `classes`, or -1 if it is unlabelled."""
+    present, codes = read_labels(y, n_rows, unlabeled)
+    known = positions(present, classes)
+    if not len(known):
+        raise ValueError("No row of y has a label.")
+    if (known < 0).any():
+        raise ValueError(f"y has labels that the fit never saw: {present[known < 0].tolist()}.")
+    return np.append(known, -1)[codes]
