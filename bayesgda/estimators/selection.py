@@ -1,0 +1,157 @@
+"""Keep the variables that carry class or cluster information."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, Self
+
+import narwhals.stable.v2 as nw
+import numpy as np
+import pandas as pd
+from sklearn.feature_selection import SelectorMixin
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from bayesgda.core.arrays import Array
+from bayesgda.estimators.base import Transactional
+from bayesgda.estimators.discriminant import GDA
+from bayesgda.estimators.gmm import GMM
+from bayesgda.estimators.search import read_sizes, read_structures
+from bayesgda.inference.progress import progress_bar
+from bayesgda.inference.stepwise import Best, Step, Stepwise, best_classifier, best_clustering
+
+
+class VariableSelector(SelectorMixin, Transactional):
+    """Select columns by stepwise BIC: for classes if `y` is given, and otherwise for clusters.
+
+    With S the columns chosen so far, a column j is worth having if ::
+
+        BIC_mixture(S and j) < BIC_mixture(S) + BIC_regression(j on the best subset of S)
+
+    So noise stays out, and so does a column that only repeats the chosen ones. Columns are added,
+    removed and swapped until no step helps. If none carries information, none is kept. Nor is one
+    that is constant, an exact combination of earlier ones, or constant within every class.
+
+    With missing cells, each comparison uses the rows that are complete in its own columns.
+
+    Parameters
+    ----------
+    covariance_types : str or iterable of str, default ("EEI", "VVI", "EEE", "VVV")
+        Each mixture takes the best of these. Under the default, the columns' units do not matter.
+    n_components : int or iterable of int, default 2 to 6
+        The numbers of clusters to try, without `y`.
+    unlabeled : optional
+        The value in `y` that marks a row without a label. Such rows are not used.
+    random_state : int or Generator, optional
+        Seeds the starts of EM, without `y`.
+
+    Attributes
+    ----------
+    support_ : ndarray of bool, of shape (n_features_in_,)
+    best_params_ : dict
+        The ``covariance_type`` and, without `y`, the ``n_components`` for the selected columns.
+    steps_ : pandas.DataFrame
+        The best proposal at each step: the column ``added``, ``removed`` or both; the ``gain``, by
+        which the BIC would fall; whether it was ``accepted``; the ``regressors`` of the column
+        left out of the mixture; and the ``covariance_type`` and ``n_components`` it would lead to.
+        Without `y` the first two are accepted regardless, as clusters may show only in a pair.
+
+    Examples
+    --------
+    >>> import bayesgda as bg, numpy as np
+    >>> rng = np.random.default_rng(0)
+    >>> y = np.repeat([0, 1], 100)
+    >>> signal = rng.normal(3 * y)
+    >>> X = np.column_stack([rng.normal(size=200), signal, rng.normal(signal)])
+    >>> bg.VariableSelector().fit(X, y).get_support()
+    array([False,  True, False])
+    """
+
+    def __init__(
+        self,
+        covariance_types: str | Iterable[str] | None = ("EEI", "VVI", "EEE", "VVV"),
+        *,
+        n_components: int | Iterable[int] | None = None,
+        unlabeled: Any = None,
+        random_state: Any = None,
+    ) -> None:
+        self.covariance_types = covariance_types
+        self.n_components = n_components
+        self.unlabeled = unlabeled
+        self.random_state = random_state
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Choose the columns.
+
+        Parameters
+        ----------
+        X : array-like or data frame of shape (n, d)
+        y : array-like of shape (n,), optional
+            Class labels of any type. Without them, the columns are chosen for clustering.
+        sample_weight : array-like of shape (n,), optional
+            A weight of 3 is the same as three copies of the row.
+        """
+        return super().fit(X, y, sample_weight)
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
+        reader: Any = GMM() if y is None else GDA(unlabeled=self.unlabeled)
+        rows = reader._read_training(X, y, sample_weight).load()
+        width = reader.n_features_in_
+        codes = [s.code for s in read_structures(self.covariance_types, width, width)]
+        if y is None:
+            asked = range(2, 7) if self.n_components is None else self.n_components
+            if not (sizes := [n for n in read_sizes(asked, "n_components") if n > 1]):
+                raise ValueError("n_components must allow two clusters or more.")
+            seed = int(np.random.default_rng(self.random_state).integers(2**62))
+            search = Stepwise(rows, partial(best_clustering, codes, sizes, seed))
+        else:
+            reader._require_classes()
+            fit = partial(best_classifier, codes, len(reader.classes_))
+            search = Stepwise(rows.select(rows.labels >= 0), fit)
+
+        records = []
+        with progress_bar(None, "Selecting", "step") as bar:
+            for step in search.run(n_forced=2 if y is None else 0):
+                records.append(_describe(step, reader._feature_names))
+                bar.update()
+        self.steps_ = pd.DataFrame(records, dtype=object).astype({"gain": float, "accepted": bool})
+        self.steps_.index.name = "step"
+        self.best_params_ = _parameters(search.model(search.chosen))
+        if y is not None:
+            del self.best_params_["n_components"]
+        self.support_ = np.isin(np.arange(width), reader.kept_features_[sorted(search.chosen)])
+        for name in {"n_features_in_", "feature_names_in_"} & set(vars(reader)):
+            setattr(self, name, getattr(reader, name))
+
+    def _get_support_mask(self) -> Array:
+        check_is_fitted(self, "support_")
+        return self.support_
+
+    def transform(self, X: Any) -> Any:
+        """Return the selected columns of X, (n, selected). A data frame's are found by name."""
+        check_is_fitted(self, "support_")
+        if hasattr(self, "feature_names_in_") and nw.dependencies.is_into_dataframe(X):
+            frame, names = nw.from_native(X, eager_only=True), self.feature_names_in_.tolist()
+            if set(names) <= set(frame.columns):
+                X = frame.select(names).to_native()
+        return super().transform(X)
+
+
+def _parameters(model: Best) -> dict[str, Any]:
+    return {"covariance_type": model.code, "n_components": model.n_components}
+
+
+def _describe(step: Step, names: list[Any]) -> dict[str, Any]:
+    return {
+        "added": None if step.added is None else names[step.added],
+        "removed": None if step.removed is None else names[step.removed],
+        "gain": step.gain,
+        "accepted": step.accepted,
+        "regressors": tuple(names[j] for j in sorted(step.regressors)),
+        **_parameters(step.model),
+    }
