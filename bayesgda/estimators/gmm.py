@@ -112,7 +112,18 @@ class GMM(Clusterer, MaximumLikelihood):
         fits = explore(
             problem, structure, K, rng, n_init=n_init, method=method, max_iter=max_iter, tol=tol
         )
+        if not fits or (fits[0].flaw and fits[0].flaw.fatal):
+            self._require_full_rank(problem.groups)
         return self._adopt_sorted(fits)
+
+    def _require_full_rank(self, moments: Moments) -> None:
+        """Blame a collapse on columns that are all but redundant, if there are any."""
+        if deficiency := find_deficiency(self._structure_, moments):
+            names = [self._column_names[j] for j in self.kept_features_[deficiency.columns]]
+            raise DegenerateFitError(
+                f"EM collapsed from every start: the columns {names[:12]} are nearly collinear."
+                " Drop one, or use a diagonal covariance_type or BayesianGMM."
+            )
 
     def _problem(self, data: Dataset) -> Problem:
         """Set EM up for these rows."""
