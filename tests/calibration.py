@@ -25,7 +25,7 @@ from bayesgda.core.moments import Moments
 from bayesgda.core.rows import pack
 from bayesgda.core.structures import CODES, Structure
 from bayesgda.inference import gibbs, nuts
-from bayesgda.inference.priors import Context
+from bayesgda.inference.context import Context
 from bayesgda.inference.target import Start, Target
 
 CONJUGATE = ("EII", "VII", "EEI", "VVI", "EEE", "VVV")

@@ -11,11 +11,11 @@ from bayesgda.core.rows import pack
 from bayesgda.core.structures import Structure
 from bayesgda.inference import learned
 from bayesgda.inference.conjugate import Conjugate
+from bayesgda.inference.context import Context
 from bayesgda.inference.dataset import Chunk, Dataset
 from bayesgda.inference.fitting import Fit, Problem, explore, slots_for
 from bayesgda.inference.posterior import Posterior
 from bayesgda.inference.priors import (
-    Context,
     HierarchicalPrior,
     LearnedPrior,
     NormalInverseWishart,

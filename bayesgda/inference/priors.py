@@ -2,104 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from bayesgda.core.arrays import Array, diagonal, embed
-from bayesgda.core.mixture import require_positive_definite
-from bayesgda.core.moments import Moments
-from bayesgda.core.structures import Structure
+from bayesgda.core.arrays import Array, diagonal
 from bayesgda.inference.conjugate import Conjugate
+from bayesgda.inference.context import Context, given, positive
 from bayesgda.inference.hierarchical import Hierarchical
 from bayesgda.inference.learned import Recipe
 from bayesgda.inference.structured import Structured
-
-
-class Context(NamedTuple):
-    """The model that a prior is for, and the data's units, from which defaults follow."""
-
-    structure: Structure
-    moments: Moments  # by class, or from a first fit
-    n_components: int
-    kept: Array  # which of the user's columns are modelled, as a mask
-    floor: Array  # (d,) a scatter that keeps components wider than the rounding
-
-    @property
-    def variances(self) -> Array:
-        """Pooled within-component variances, positive even where components have no spread."""
-        within = self.moments.within()
-        return np.where(within > 0, within, 1e-4 * self.moments.overall()[1])
-
-    @property
-    def covariance(self) -> Array:
-        """The pooled covariance, with one uncorrelated row added to keep it invertible."""
-        moments = self.moments.as_diagonal(False)
-        return (moments.scatters.sum(0) + np.diag(self.variances)) / (moments.counts.sum() + 1)
-
-    def location(self, prior: Any) -> dict[str, Any]:
-        """Fill in a prior's mean and its strength, weak enough to cover the data."""
-        mean, total = self.moments.overall()
-        strength = min(0.01, 0.1 * float((self.variances / total).min()))
-        return {
-            "mean": self.by_feature(_given(prior.mean, mean), "mean"),
-            "mean_strength": _given(prior.mean_strength, strength),
-        }
-
-    def by_feature(self, value: Any, name: str, n_axes: int = 1) -> Array:
-        """Narrow the last `n_axes` axes, given for all columns or the kept ones, to the kept."""
-        value, d = np.asarray(value, dtype=float), int(self.kept.sum())
-        if not np.isfinite(value).all():
-            raise ValueError(f"The prior's {name} must be finite.")
-        if value.ndim == 0:
-            return np.full(d, value)
-        if value.shape[-n_axes:] == (len(self.kept),) * n_axes:
-            value = value[..., self.kept]
-            value = value[..., self.kept, :] if n_axes == 2 else value
-        if value.shape[-n_axes:] != (d,) * n_axes:
-            raise ValueError(f"The prior's {name} has shape {value.shape}; X has {d} features.")
-        return value
-
-    def matrices(self, value: Any, name: str) -> Array:
-        """Read a number, variances (d,), a matrix (d, d) or one matrix per component."""
-        value = (
-            self.by_feature(value, name, 2)
-            if np.ndim(value) > 1
-            else embed(self.by_feature(value, name))
-        )
-        require_positive_definite(value.reshape(-1, *value.shape[-2:]), f"The prior's {name}")
-        return value
-
-    def by_component(self, value: Any, name: str, n_axes: int = 0) -> Array:
-        """Repeat a value, with `n_axes` axes of its own, for each component."""
-        value = np.asarray(value, dtype=float)
-        leading = value.shape[: value.ndim - n_axes]
-        if leading not in ((), (self.n_components,)):
-            raise ValueError(
-                f"The prior's {name} has shape {value.shape}; the model has {self.n_components}"
-                " components."
-            )
-        return np.broadcast_to(value, (self.n_components, *value.shape[len(leading) :])).copy()
-
-    def common(self, prior: Any) -> tuple[Array, Array, Array]:
-        """Return the concentration, mean and strength of a filled-in prior, for each component."""
-        return (
-            self.by_component(_positive(prior.concentration, "concentration"), "concentration"),
-            self.by_component(prior.mean, "mean", 1),
-            self.by_component(_positive(prior.mean_strength, "mean_strength"), "mean_strength"),
-        )
-
-
-def _given(value: Any, default: Any) -> Any:
-    return default if value is None else value
-
-
-def _positive(value: Any, name: str, *, or_zero: bool = False) -> Array:
-    value = np.asarray(value, dtype=float)
-    if not np.all(np.isfinite(value) & ((value >= 0) if or_zero else (value > 0))):
-        raise ValueError(f"The prior's {name} must be positive and finite; got {value}.")
-    return value
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,11 +45,11 @@ class NormalInverseWishart:
     def fill(self, context: Context) -> "NormalInverseWishart":
         """Return this prior over the kept columns, with the defaults written out."""
         d = len(context.variances)
-        scale = _given(self.scale, context.variances + context.floor)
+        scale = given(self.scale, context.variances + context.floor)
         n_given = (
             np.shape(scale)[-1] if np.ndim(scale) and self.scale is not None else len(context.kept)
         )
-        if self.df is not None and not np.all(_positive(self.df, "df") > n_given - 1):
+        if self.df is not None and not np.all(positive(self.df, "df") > n_given - 1):
             raise ValueError(f"The prior's df must exceed d - 1 = {n_given - 1}; got {self.df}.")
         df = d + 2.0 if self.df is None else np.asarray(self.df, dtype=float) - (n_given - d)
         return replace(
@@ -254,31 +167,31 @@ class StructuredPrior:
             raise ValueError("The prior's axes must be orthonormal.")
         volume = np.exp(np.linalg.slogdet(covariance)[1] / len(axes))
         volume = spreads.mean() if structure.shape == "I" else volume
-        spreads = context.by_feature(_given(self.shape.scale, spreads), "shape scale")
+        spreads = context.by_feature(given(self.shape.scale, spreads), "shape scale")
         return replace(
             self,
             **context.location(self),
-            volume=replace(self.volume, scale=_given(self.volume.scale, float(volume))),
+            volume=replace(self.volume, scale=given(self.volume.scale, float(volume))),
             shape=replace(self.shape, scale=spreads),
             orientation=replace(self.orientation, axes=axes),
-            floor=context.by_feature(_given(self.floor, context.floor), "floor"),
+            floor=context.by_feature(given(self.floor, context.floor), "floor"),
         )
 
     def build(self, context: Context) -> Structured:
         """Return a filled-in prior as the samplers take it."""
         structure, axes = context.structure, self.orientation.axes
-        scale = _positive(self.shape.scale, "shape scale")
+        scale = positive(self.shape.scale, "shape scale")
         if self.orientation.concentration and structure.axes not in ("own", "common"):
             raise ValueError(f"{structure.code} has no separate orientation to concentrate.")
         return Structured(
             *context.common(self),
-            _positive(self.volume.df, "volume df"),
-            _positive(self.volume.scale, "volume scale"),
-            _positive(self.shape.df, "shape df"),
+            positive(self.volume.df, "volume df"),
+            positive(self.volume.scale, "volume scale"),
+            positive(self.shape.df, "shape df"),
             (axes * scale) @ axes.T if structure.axes == "implicit" else scale,
             axes,
-            _positive(self.orientation.concentration, "orientation concentration", or_zero=True),
-            _positive(self.floor, "floor", or_zero=True),
+            positive(self.orientation.concentration, "orientation concentration", or_zero=True),
+            positive(self.floor, "floor", or_zero=True),
             structure,
         )
 
@@ -340,10 +253,10 @@ class HierarchicalPrior:
             "floor": context.floor,
         }
         filled: dict[str, Any] = {
-            name: context.by_feature(_given(getattr(self, name), default), name)
+            name: context.by_feature(given(getattr(self, name), default), name)
             for name, default in defaults.items()
         }
-        return replace(self, **filled, df=_given(self.df, len(mean) + 3.0))
+        return replace(self, **filled, df=given(self.df, len(mean) + 3.0))
 
     def build(self, context: Context) -> Hierarchical:
         """Return a filled-in prior as the samplers take it."""
@@ -353,11 +266,11 @@ class HierarchicalPrior:
             )
         fixed = NormalInverseWishart(self.mean, 1.0, self.df, self.scale, self.concentration)
         base = fixed.fill(context).build(context)
-        least = _positive(self.floor, "floor", or_zero=True) / self.scale
+        least = positive(self.floor, "floor", or_zero=True) / self.scale
         return Hierarchical(
             base,
-            _positive(self.mean_variance, "mean_variance"),
-            _positive(self.scale_df, "scale_df"),
+            positive(self.mean_variance, "mean_variance"),
+            positive(self.scale_df, "scale_df"),
             least.min(keepdims=True) if base.form == "scalar" else least,
         )
 
@@ -379,19 +292,18 @@ class LearnedPrior:
     candidates: list[Conjugate]
 
     @property
-    def table(self) -> Any:
-        """The candidates and their weights, as a DataFrame."""
-        import pandas as pd
-
-        return pd.DataFrame(self.recipe.describe()).rename_axis("candidate")
+    def table(self) -> dict[str, Array]:
+        """The candidates' weights and settings, as columns named in plain words."""
+        return self.recipe.describe()
 
     def __repr__(self) -> str:
-        weights = self.recipe.weights
-        return (
+        weights, table = self.recipe.weights, self.table
+        headline = (
             f"LearnedPrior: on average {weights @ self.recipe.pooling:.0%} of the way from QDA to"
-            f" LDA, with {weights @ self.recipe.pseudo_rows:.1f} uncorrelated rows added\n"
-            f"{self.table.round(3).to_string()}"
+            f" LDA, with {weights @ self.recipe.pseudo_rows:.1f} uncorrelated rows added"
         )
+        columns = [[f"{value:>{len(name)}.2f}" for value in table[name]] for name in table]
+        return "\n".join([headline, *map("  ".join, [list(table), *zip(*columns, strict=True)])])
 
 
 @jax.tree_util.register_static
