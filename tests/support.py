@@ -29,3 +29,21 @@ def two(n=50, d=2, gap=4.0, seed=0):
     X = np.random.default_rng(seed).normal(size=(2 * n, d))
     X[:, 0] += gap * y
     return X, y
+
+
+def simulate_structure(code, n, seed):
+    """Return `n` rows from each of three separate 3-d Gaussians of the given structure."""
+    rng = np.random.default_rng(seed)
+    volumes = [0.3, 1, 3] if code[0] == "V" else [1, 1, 1]
+    shapes = {
+        "I": np.ones((3, 3)),
+        "E": np.tile([5, 1, 0.2], (3, 1)),
+        "V": np.array([[10, 1, 0.1], [0.5, 2, 1], [3, 1 / 9, 3]]),
+    }[code[1]]
+    axes = np.linalg.qr(rng.normal(size=(3, 3, 3)))[0]
+    axes = {"I": [np.eye(3)] * 3, "E": [axes[0]] * 3, "V": axes}[code[2]]
+    parts = [
+        rng.normal(size=(n, 3)) * np.sqrt(volumes[k] * shapes[k]) @ axes[k].T + 10 * np.eye(3)[k]
+        for k in range(3)
+    ]
+    return np.vstack(parts), np.repeat([0, 1, 2], n)
