@@ -1,10 +1,8 @@
 """What every estimator shares: reading data, all-or-nothing fits, and predictions."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from numbers import Integral, Real
 from typing import Any, Self
 
 import numpy as np
@@ -17,44 +15,12 @@ from bayesgda.core.mixture import Mixture
 from bayesgda.core.structures import Structure, decompose
 from bayesgda.estimators.display import Display
 from bayesgda.estimators.errors import DegenerateFitError
-from bayesgda.estimators.labels import read_labels, read_weights
+from bayesgda.estimators.labels import read_weights
+from bayesgda.estimators.options import require_between, require_choice, require_count, require_seed
 from bayesgda.estimators.tables import LARGEST, read_table, require_finite, require_spread
 from bayesgda.inference.columns import Span, independent_with_gaps, span_of, spreads_with_gaps
 from bayesgda.inference.dataset import Chunk, Dataset, is_lazy
 from bayesgda.inference.prediction import Predictor, UnscorableRowError
-
-
-def require_count(value: Any, name: str, least: int = 1) -> int:
-    """Return an option that must be a whole number."""
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
-        raise ValueError(f"{name} must be a whole number, at least {least}; got {value!r}.")
-    return int(value)
-
-
-def require_choice(value: Any, name: str, choices: tuple[str, ...]) -> str:
-    """Return an option that must be one of some words."""
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
-    return value
-
-
-def require_between(value: Any, name: str, low: float, high: float = np.inf) -> float:
-    """Return an option that must be a finite number in ``[low, high]``."""
-    is_number = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
-    if not (is_number and low <= value <= high):
-        raise ValueError(f"{name} must be a number from {low:g} to {high:g}; got {value!r}.")
-    return float(value)
-
-
-def require_seed(value: Any) -> None:
-    """Check a ``random_state``, without drawing from it."""
-    try:
-        if value is not None and not (type(value) is int and value >= 0):
-            np.random.default_rng(value)
-    except (TypeError, ValueError):
-        raise ValueError(
-            f"random_state must be None, a whole number from 0, or a Generator; got {value!r}."
-        ) from None
 
 
 class Transactional(BaseEstimator):
@@ -73,14 +39,14 @@ class Transactional(BaseEstimator):
             A weight of 3 is the same as three copies of the row.
         """
         require_seed(getattr(self, "random_state", None))
-        draft = self._draft(keep_fit=False)
+        draft = self._draft()
         draft._fit(X, y, sample_weight)
         return self._commit(draft)
 
     def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
         raise NotImplementedError
 
-    def _draft(self, keep_fit: bool) -> Self:
+    def _draft(self, keep_fit: bool = False) -> Self:
         draft = object.__new__(type(self))
         draft.__dict__ = {k: v for k, v in vars(self).items() if keep_fit or not k.endswith("_")}
         return draft
@@ -387,38 +353,6 @@ class MixtureEstimator(Display, Transactional):
             return values
         joint = np.asarray(self._apply(self._predictor_.log_joint, X))
         return np.where(labels >= 0, joint[np.arange(len(joint)), labels], values)
-
-
-class Clusterer(MixtureEstimator):
-    """A mixture fitted without labels."""
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.estimator_type = "density_estimator"
-        return tags
-
-    def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> Array:
-        """Fit, and return the most probable component of each row, (n,)."""
-        return self.fit(X, sample_weight=sample_weight).predict(X)
-
-    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """Return the mean of `score_samples`."""
-        values = np.asarray(self.score_samples(X))
-        return float(np.average(values, weights=read_weights(sample_weight, len(values))))
-
-    def _require_rows(self, data: Dataset, n_components: int) -> None:
-        self._require_size(n_components)
-        for size in 4 * n_components + 50, 100_000:
-            if (n_distinct := len(data.sample(size).distinct().X)) >= n_components:
-                return
-        raise ValueError(
-            f"X has {n_distinct} distinct rows, too few for {n_components} components."
-        )
-
-    @staticmethod
-    def _read_partition(labels: Any, data: Dataset) -> tuple[int, Dataset]:
-        groups, codes = read_labels(labels, data.n_rows, weights=data.weights)
-        return len(groups), replace(data, labels=codes)
 
 
 def _best_label(predictor: Predictor, labels: Array, X: Array) -> Array:

@@ -8,13 +8,9 @@ from scipy.special import entr
 
 from bayesgda.core.arrays import Array
 from bayesgda.core.mixture import Mixture
-from bayesgda.estimators.base import (
-    MixtureEstimator,
-    require_between,
-    require_choice,
-    require_count,
-)
+from bayesgda.estimators.base import MixtureEstimator
 from bayesgda.estimators.errors import SamplingWarning
+from bayesgda.estimators.options import require_between, require_choice, require_count
 from bayesgda.estimators.tables import row_index
 from bayesgda.inference.bayes import ChosenPrior, Model
 from bayesgda.inference.diagnostics import MAX_R_HAT, MIN_ESS

@@ -7,8 +7,9 @@ import numpy as np
 from scipy.special import betaln
 
 from bayesgda.core.arrays import Array, require_memory, take
-from bayesgda.estimators.base import Clusterer, require_count
 from bayesgda.estimators.bayesian import Bayesian
+from bayesgda.estimators.clusterer import Clusterer
+from bayesgda.estimators.options import require_count
 from bayesgda.inference.bayes import fit_rows
 from bayesgda.inference.posterior import spread_out
 from bayesgda.inference.prediction import Predictor

@@ -9,7 +9,7 @@ from sklearn.base import ClassifierMixin
 
 from bayesgda.core.arrays import Array
 from bayesgda.core.moments import Moments
-from bayesgda.estimators.base import MixtureEstimator, require_between, require_count
+from bayesgda.estimators.base import MixtureEstimator
 from bayesgda.estimators.errors import DegenerateFitError
 from bayesgda.estimators.labels import (
     as_labels,
@@ -20,6 +20,7 @@ from bayesgda.estimators.labels import (
     read_numbers,
     read_weights,
 )
+from bayesgda.estimators.options import require_between, require_count
 from bayesgda.estimators.tables import require_spread, row_index
 from bayesgda.inference.columns import span_of
 from bayesgda.inference.dataset import Chunk, Dataset
@@ -70,7 +71,7 @@ class Classifier(ClassifierMixin, MixtureEstimator):
         classes : array-like, optional
             If given, any other label is an error.
         """
-        draft, earlier = self._draft(keep_fit=False), vars(self)
+        draft, earlier = self._draft(), vars(self)
         if "classes_" in earlier and not {"_moments_", "_span_"} <= set(earlier):
             raise ValueError("partial_fit cannot extend a fit in which anything was unobserved.")
         for name in {"n_features_in_", "feature_names_in_", "_names_"} & set(earlier):

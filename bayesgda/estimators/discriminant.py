@@ -9,10 +9,10 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from bayesgda.core.arrays import Array
 from bayesgda.core.fisher import fisher_directions
 from bayesgda.core.moments import Moments, oas_shrinkage
-from bayesgda.estimators.base import require_between, require_choice, require_count
 from bayesgda.estimators.classifier import Classifier
 from bayesgda.estimators.errors import DegenerateFitError
 from bayesgda.estimators.likelihood import MaximumLikelihood
+from bayesgda.estimators.options import require_between, require_choice, require_count
 from bayesgda.inference.dataset import Dataset
 from bayesgda.inference.fitting import TOL, Problem, explore, slots_for
 from bayesgda.inference.prediction import Predictor

@@ -10,9 +10,9 @@ from sklearn.model_selection import check_cv
 from sklearn.utils import Tags
 
 from bayesgda.core.arrays import Array
-from bayesgda.estimators.base import require_choice, require_count
 from bayesgda.estimators.discriminant import GDA
 from bayesgda.estimators.errors import DegenerateFitError
+from bayesgda.estimators.options import require_choice, require_count
 from bayesgda.estimators.search import ModelSearch, read_sizes, read_structures
 from bayesgda.inference.dataset import Dataset
 from bayesgda.inference.fitting import Fit

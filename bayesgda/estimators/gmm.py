@@ -7,9 +7,10 @@ import numpy as np
 from bayesgda.core.arrays import take
 from bayesgda.core.mixture import Mixture
 from bayesgda.core.moments import Moments
-from bayesgda.estimators.base import Clusterer, require_between, require_choice, require_count
+from bayesgda.estimators.clusterer import Clusterer
 from bayesgda.estimators.errors import DegenerateFitError
 from bayesgda.estimators.likelihood import MaximumLikelihood
+from bayesgda.estimators.options import require_between, require_choice, require_count
 from bayesgda.inference.dataset import Dataset
 from bayesgda.inference.fitting import MAX_ITER, TOL, Fit, Problem, explore, slots_for
 from bayesgda.inference.starts import METHODS

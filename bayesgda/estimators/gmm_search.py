@@ -8,9 +8,9 @@ from sklearn.utils import Tags
 
 from bayesgda.core.arrays import Array
 from bayesgda.core.structures import Structure
-from bayesgda.estimators.base import require_choice
 from bayesgda.estimators.errors import DegenerateFitError
 from bayesgda.estimators.gmm import GMM
+from bayesgda.estimators.options import require_choice
 from bayesgda.estimators.search import ModelSearch, read_sizes, read_structures
 from bayesgda.inference.fitting import Problem
 from bayesgda.inference.search import CRITERIA, Search

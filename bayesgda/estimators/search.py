@@ -8,8 +8,9 @@ from sklearn.utils.validation import check_is_fitted
 
 from bayesgda.core.arrays import Array
 from bayesgda.core.structures import CODES, Structure
-from bayesgda.estimators.base import Transactional, require_count
+from bayesgda.estimators.base import Transactional
 from bayesgda.estimators.display import Display
+from bayesgda.estimators.options import require_count
 
 
 class ModelSearch(Display, Transactional):

@@ -46,7 +46,7 @@ class VariableSelector(SelectorMixin, Transactional):
 
     Attributes
     ----------
-    support_ : ndarray of bool, of shape (n_features_in_,)
+    support_ : ndarray of bool, of shape (d,)
     best_params_ : dict
         The ``covariance_type`` and, without `y`, the ``n_components`` for the selected columns.
     steps_ : pandas.DataFrame

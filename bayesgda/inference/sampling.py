@@ -132,8 +132,8 @@ def _conclude(base: Posterior, target: Target, runs: dict[int, Chains], picks: A
     chains = _interleave({c: run._replace(conditionals=None) for c, run in runs.items()}, picks)
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(chains.draws)):
         raise FloatingPointError(
-            "The sampler drew parameters that are not finite; the prior is too wide or too narrow"
-            " for these data."
+            "The sampler drew parameters that are not finite: the columns' scales differ too much"
+            " for this structure, or the prior is far too wide or narrow for these data."
         )
     diagnostics = diagnose(chains, extra)
     return replace(base, atoms=atoms, shape=picks.shape, chains=chains, diagnostics=diagnostics)

@@ -60,12 +60,12 @@ class Search:
             }
             self._try({candidate: first[candidate[1]] for candidate in live}, *_SHORT)
             bar.update()
-            for round_, (n, *effort) in enumerate(_ROUNDS):
+            for round_, (n, max_iter, tol) in enumerate(_ROUNDS):
                 leaders = self._contenders(n, live)
                 attempts = range(2 + 3 * round_, 5 + 3 * round_)
                 sizes = sorted({size for _, size in leaders})
                 pools = {k: [*self._borrowed(k), *self._fresh(k, attempts)] for k in sizes}
-                self._try({candidate: pools[candidate[1]] for candidate in leaders}, *effort)
+                self._try({candidate: pools[candidate[1]] for candidate in leaders}, max_iter, tol)
                 self._finish(self.ranking()[: n // 2], 1e-6)
                 bar.update()
             if self.problem.is_large:

@@ -9,7 +9,7 @@ from bayesgda.core.density import normalise
 from bayesgda.core.mixture import Mixture
 from bayesgda.core.moments import Moments
 from bayesgda.core.random import Stream
-from bayesgda.core.rows import Rows, draw_shares
+from bayesgda.core.rows import draw_shares
 from bayesgda.inference.conjugate import Conjugate
 from bayesgda.inference.target import Target
 
@@ -53,8 +53,7 @@ def split_or_merge(target: Target, mixture: Mixture, rng: Stream) -> tuple[Momen
     the move: a split if they share a cluster, and otherwise a merge. Both directions score the
     same proposal, fitted to the union of their clusters.
     """
-    (rows,), prior = target.evidence, target.prior
-    assert isinstance(rows, Rows)
+    rows, prior = target.evidence[0], target.prior
     x, live = rows.values[0] + rows.centre[:, None], rows.weights[0]
     shares, log_density = normalise(mixture.density().score(x).log_joint)
     members = draw_shares(shares, rng) * live

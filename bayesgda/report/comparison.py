@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 from bayesgda.core.arrays import Array
-from bayesgda.estimators.base import require_between, require_count
 from bayesgda.estimators.bayesian import Bayesian
 from bayesgda.estimators.display import Page, counted, to_resolution
 from bayesgda.estimators.export import free_parameters, summarise
+from bayesgda.estimators.options import require_between, require_count
 from bayesgda.estimators.tables import row_index
 from bayesgda.report.calibration import Outcomes, calibration_error, read_truth
 from bayesgda.report.fits import align, read_fit

@@ -10,11 +10,12 @@ from sklearn.base import clone, is_classifier
 
 from bayesgda.core.arrays import Array, take
 from bayesgda.core.moments import Moments
-from bayesgda.estimators.base import MixtureEstimator, require_count
+from bayesgda.estimators.base import MixtureEstimator
 from bayesgda.estimators.bayesian import Bayesian
 from bayesgda.estimators.errors import DegenerateFitError
 from bayesgda.estimators.export import pointwise_log_likelihood
 from bayesgda.estimators.labels import read_weights
+from bayesgda.estimators.options import require_count
 from bayesgda.estimators.search import ModelSearch
 from bayesgda.inference import leave_one_out as loo
 from bayesgda.inference.dataset import Chunk, Dataset

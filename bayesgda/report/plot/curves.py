@@ -13,8 +13,8 @@ from sklearn.utils.validation import check_is_fitted
 
 from bayesgda.core.arrays import Array
 from bayesgda.core.structures import CODES
-from bayesgda.estimators.base import require_between, require_choice, require_count
 from bayesgda.estimators.gmm_search import GMMSearch
+from bayesgda.estimators.options import require_between, require_choice, require_count
 from bayesgda.inference.search import CRITERIA
 from bayesgda.report.calibration import N_BINS, Outcomes, read_truth
 from bayesgda.report.plot.style import GREY, INK, LITERAL, Panel, colours, line_key, marker

@@ -10,8 +10,8 @@ from matplotlib.patches import Patch
 from bayesgda.core.arrays import Array, take
 from bayesgda.core.fisher import fisher_directions
 from bayesgda.core.mixture import Mixture
-from bayesgda.estimators.base import require_between, require_count
 from bayesgda.estimators.bayesian import Bayesian
+from bayesgda.estimators.options import require_between, require_count
 from bayesgda.inference.prediction import Predictor
 from bayesgda.report.fits import align, read_fit
 from bayesgda.report.plot import view

@@ -8,7 +8,7 @@ from matplotlib.colors import to_rgba_array
 from matplotlib.patches import Patch
 
 from bayesgda.core.arrays import Array, take
-from bayesgda.estimators.base import require_count
+from bayesgda.estimators.options import require_count
 from bayesgda.inference.prediction import Predictor
 from bayesgda.inference.uncertainty import reweight
 from bayesgda.report.fits import read_fit
