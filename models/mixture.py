@@ -35,4 +35,7 @@ if __name__ == "__main__":
     kernel = NUTS(model, init_strategy=init_to_value(values=start))
     mcmc = MCMC(kernel, num_warmup=500, num_samples=1000, progress_bar=False)
     mcmc.run(jax.random.key(0), X, 2)
-    mcmc.print_summary()
+    draws = mcmc.get_samples(group_by_chain=True)
+    del draws["cholesky"]  # its fixed zeros have no R-hat
+    numpyro.diagnostics.print_summary(draws)
+    print("Divergences:", mcmc.get_extra_fields()["diverging"].sum())

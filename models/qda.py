@@ -30,4 +30,7 @@ if __name__ == "__main__":
     X, y = load_iris(return_X_y=True)
     mcmc = MCMC(NUTS(model), num_warmup=500, num_samples=1000, progress_bar=False)
     mcmc.run(jax.random.key(0), scale(X), y, 3)
-    mcmc.print_summary()
+    draws = mcmc.get_samples(group_by_chain=True)
+    del draws["cholesky"]  # its fixed zeros have no R-hat
+    numpyro.diagnostics.print_summary(draws)
+    print("Divergences:", mcmc.get_extra_fields()["diverging"].sum())
