@@ -19,6 +19,7 @@ CASES = [
     Case("EVV", "gibbs"),
     Case("EVE", "gibbs", prior="oriented"),
     Case("VVV", "gibbs", "none", "hierarchical", unknown_size=True, d=2),
+    Case("VII", "gibbs", "none", unknown_size=True, d=2),  # with splits and merges
     Case("VEI", "gibbs", "some", df="auto", missing=True, d=2),
     Case("VEV", "nuts", prior="oriented"),
 ]
