@@ -64,7 +64,7 @@ class Display(BaseEstimator):
         facts = _describe(model) | _describe_fit(model)
         if model is not self:
             facts = {"Chosen": f"{model!r}, of {len(own['results_'])} candidates"} | facts
-        return Page(repr(self), facts, {"Estimates": _estimates(model)})
+        return Page(title(self), facts, {"Estimates": _estimates(model)})
 
     def __str__(self) -> str:
         page = self._page()
@@ -81,6 +81,12 @@ class Display(BaseEstimator):
         if get_config()["display"] == "diagram":
             bundle["text/html"] = self._repr_html_()
         return bundle
+
+
+def title(estimator: Any) -> str:
+    """Return an estimator's `repr` on one line, with any function under its bare name."""
+    named = re.sub(r"<function (\S+) at 0x\w+>", r"\1", repr(estimator))
+    return re.sub(r"\n\s*", " ", named)
 
 
 def to_resolution(value: float, spread: float) -> str:

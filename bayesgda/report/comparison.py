@@ -8,7 +8,7 @@ import pandas as pd
 
 from bayesgda.core.arrays import Array
 from bayesgda.estimators.bayesian import Bayesian
-from bayesgda.estimators.display import Page, counted, to_resolution
+from bayesgda.estimators.display import Page, counted, title, to_resolution
 from bayesgda.estimators.export import free_parameters, summarise
 from bayesgda.estimators.options import require_between, require_count
 from bayesgda.estimators.tables import row_index
@@ -28,7 +28,7 @@ class Comparison:
     Attributes
     ----------
     names : tuple of str
-        The two estimators, as `repr` writes them.
+        The two estimators, each written on one line.
     prob : float
         The mass of the intervals.
     parameters : pandas.DataFrame
@@ -152,7 +152,7 @@ def compare(mle: Any, bayes: Any, X: Any = None, y: Any = None, prob: float = 0.
     parameters.insert(0, "mle", [float(named[name]) for name in parameters.index])
     parameters["gap"] = (parameters["mle"] - parameters["mean"]) / parameters["sd"]
     tables = {} if X is None else _on_rows(mle, bayes, order, X, y)
-    return Comparison((repr(mle), repr(bayes)), prob, parameters, **tables)
+    return Comparison((title(mle), title(bayes)), prob, parameters, **tables)
 
 
 def _on_rows(mle: Any, bayes: Any, order: Array, X: Any, y: Any) -> dict[str, pd.DataFrame]:

@@ -91,9 +91,10 @@ def rejection(models: Any, X: Any, y: Any, *, ax: Axes | None = None) -> Axes:
     for k, ((name, outcomes), colour) in enumerate(zip(judged, colours(len(judged)), strict=True)):
         style: Any = {"color": colour, "linestyle": _DASHES[k % len(_DASHES)], "linewidth": 1.6}
         rejected, error = _error_curve(outcomes)
-        (line,) = panel.ax.step(rejected, error, where="post", clip_on=False, zorder=3, **style)
+        (line,) = panel.ax.step(rejected, error, where="post", zorder=3, **style)
         panel.entries.append((line, name))
-    panel.ax.set(xlim=(0, 1), ylim=(0, max(panel.ax.dataLim.y1 * 1.05, 0.01)))
+    top = max(panel.ax.dataLim.y1 * 1.05, 0.01)
+    panel.ax.set(xlim=(0, 1), ylim=(-0.01 * top, top))  # so that no error still shows as a line
     panel.ax.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     panel.ax.xaxis.set_major_formatter(PercentFormatter(1))
     panel.ax.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
@@ -185,7 +186,8 @@ def bic_curves(search: Any, *, criterion: str | None = None, ax: Axes | None = N
 
 def gaps(parameters: pd.DataFrame, prob: float, ax: Axes | None) -> Axes:
     """Draw rows of `Comparison.parameters`, each measured in its own posterior sds."""
-    panel, places = Panel(ax, (8, 1.2 + 0.22 * len(parameters))), np.arange(len(parameters))
+    width = 5 + 0.07 * max(map(len, parameters.index), default=0)  # long names need room
+    panel, places = Panel(ax, (width, 1.2 + 0.22 * len(parameters))), np.arange(len(parameters))
     lower, upper = (
         (parameters[end] - parameters["mean"]) / parameters["sd"] for end in ("lower", "upper")
     )
