@@ -25,7 +25,7 @@ notebooks: $(VENV)/.has-docs
 		--ExecutePreprocessor.record_timing=False notebooks/*.ipynb
 
 calibrate: $(VENV)/.has-test
-	$(BIN)/python tests/calibration.py
+	TQDM_DISABLE=1 $(BIN)/python tests/calibration.py
 
 benchmark: $(VENV)/.has-base
 	$(BIN)/python benchmarks/speed.py

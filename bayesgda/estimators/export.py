@@ -96,9 +96,8 @@ def to_datatree(estimator: "Bayesian", X: Any, y: Any, sample_weight: Any) -> An
         own = {k: v for k, v in chains.sites.items() if is_labelled or v.ndim == 2}
         groups["posterior"] = {**own, **groups["posterior"]}
     if posterior.chains is not None:
-        # ArviZ reads the name log_likelihood as one value per row.
-        names = {"log_likelihood": "total_log_likelihood"}
-        groups["sample_stats"] = {names.get(k, k): v for k, v in chains.stats.items()}
+        # ArviZ would read this total as one value per row, and under Gibbs it lags a sweep.
+        groups["sample_stats"] = {k: v for k, v in chains.stats.items() if k != "log_likelihood"}
     if X is not None:
         groups |= _data_groups(estimator, chains, X, y, sample_weight)
     features = estimator._feature_names

@@ -22,7 +22,7 @@ from bayesgda.inference.priors import (
     StructuredPrior,
     UserPrior,
 )
-from bayesgda.inference.sampling import Plan, infer
+from bayesgda.inference.sampling import Plan, infer, is_exchangeable
 from bayesgda.inference.supervised import maximise
 from bayesgda.inference.target import Prior, Start, Target
 
@@ -157,8 +157,8 @@ def fit_rows(model: Model, data: Dataset, prior: Any, plan: Plan) -> tuple[Chose
                 "An unknown number of components needs the Gibbs sampler, so a built-in prior and"
                 " whole-number sample_weight."
             )
-        if np.ptp(first.concentration) > 0:
-            raise ValueError("An unknown number of components needs one concentration for all.")
+        if not is_exchangeable(first):
+            raise ValueError("An unknown number of components needs one prior for them all.")
     if plan.method == "gibbs" and rows.weights is not None:  # each repeat has a label of its own
         rows = rows.select(np.repeat(np.arange(len(rows.X)), weights.astype(int)))
         rows = rows._replace(weights=None)

@@ -119,7 +119,7 @@ def _conclude(base: Posterior, target: Target, runs: dict[int, Chains], picks: A
         runs = {0: _at_modal_size(whole)}
         picks = np.zeros(runs[0].counts.shape[:2], int)
         target = replace(target, owners=np.zeros(runs[0].counts.shape[2], int))
-    if len(set(target.owners)) < len(target.owners) and _is_exchangeable(base.priors[0]):
+    if len(set(target.owners)) < len(target.owners) and is_exchangeable(base.priors[0]):
         runs = {0: _relabel(runs[0], target.owners)}
 
     atoms = base.atoms
@@ -150,7 +150,7 @@ def _interleave(runs: dict[int, Chains], picks: Array) -> Chains:
     return chains._replace(stats={**chains.stats, "candidate": picks})
 
 
-def _is_exchangeable(prior: Prior) -> bool:
+def is_exchangeable(prior: Prior) -> bool:
     """Whether the prior treats components alike; if not, it is the prior that names them."""
     if isinstance(prior, UserPrior):
         return True
