@@ -10,11 +10,13 @@ from bayesgda.core.arrays import Array, require_memory, take
 from bayesgda.estimators.bayesian import Bayesian
 from bayesgda.estimators.clusterer import Clusterer
 from bayesgda.estimators.options import require_count
-from bayesgda.inference.bayes import fit_rows
-from bayesgda.inference.posterior import spread_out
+from bayesgda.inference.bayes import ChosenPrior, fit_rows
+from bayesgda.inference.dataset import Dataset
+from bayesgda.inference.posterior import Posterior, spread_out
 from bayesgda.inference.prediction import Predictor
+from bayesgda.inference.sampling import Plan
 
-_DEFAULT_MOST = 20
+_DEFAULT_LIMITS = 10, 20, 40
 
 
 class BayesianGMM(Clusterer, Bayesian):
@@ -35,7 +37,8 @@ class BayesianGMM(Clusterer, Bayesian):
         the clusters that EM finds.
     n_components_prior : array-like or dict, optional
         With "auto", the prior odds of 1, 2, ... components, or a dict from number to odds. By
-        default K - 1 is beta-negative-binomial(1, 4, 3), up to K = 20.
+        default K - 1 is beta-negative-binomial(1, 4, 3), cut off at 10, 20 or 40: the first
+        that leaves under 2% of the posterior at the limit.
 
     Attributes
     ----------
@@ -80,28 +83,35 @@ class BayesianGMM(Clusterer, Bayesian):
     def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
         plan, data = self._plan(), self._read_training(X, y, sample_weight)
         if isinstance(self.n_components, str) and self.n_components == "auto":
-            self._log_size_prior_ = _read_size_prior(self.n_components_prior)
-            model = self._model(len(self._log_size_prior_), log_size_prior=self._log_size_prior_)
-            self._require_size(model.n_components)
+            prior, posterior = self._fit_unknown_size(data, plan)
         elif self.n_components_prior is not None:
             raise ValueError("n_components_prior applies only with n_components='auto'.")
         else:
-            model = self._model(require_count(self.n_components, "n_components, if not 'auto',"))
-            self._require_rows(data, model.n_components)
-        prior, posterior = fit_rows(model, data, self.prior, plan)
+            K = require_count(self.n_components, "n_components, if not 'auto',")
+            self._require_rows(data, K)
+            prior, posterior = fit_rows(self._model(K), data, self.prior, plan)
         self.n_components_ = posterior.draws().n_components
         self._set_posterior(prior, posterior, np.arange(self.n_components_), data.total_weight)
 
+    def _fit_unknown_size(self, data: Dataset, plan: Plan) -> tuple[ChosenPrior, Posterior]:
+        """Every allowed component costs time, so the default prior is extended only if needed."""
+        options = [np.exp(betaln(5, 3 + np.arange(most))) for most in _DEFAULT_LIMITS]
+        for odds in options if self.n_components_prior is None else [self.n_components_prior]:
+            self._log_size_prior_ = _read_size_prior(odds)
+            most = len(self._log_size_prior_)
+            self._require_size(most)
+            model = self._model(most, log_size_prior=self._log_size_prior_)
+            prior, posterior = fit_rows(model, data, self.prior, plan)
+            if not _reaches(posterior, most):
+                break
+        return prior, posterior
+
     def _problems(self, n_rows: float) -> list[str]:
-        problems, sizes = super()._problems(n_rows), self._posterior_.sizes
-        if (
-            sizes is not None
-            and self.n_components_prior is None
-            and (sizes[0] == _DEFAULT_MOST).mean() > 0.05
-        ):
+        problems, most = super()._problems(n_rows), _DEFAULT_LIMITS[-1]
+        if self.n_components_prior is None and _reaches(self._posterior_, most):
             problems.append(
-                f"The posterior reaches the default limit of {_DEFAULT_MOST} components; give a"
-                " longer n_components_prior."
+                f"The posterior reaches the default limit of {most} components; give a longer"
+                " n_components_prior."
             )
         return problems
 
@@ -149,11 +159,13 @@ class BayesianGMM(Clusterer, Bayesian):
         return together
 
 
+def _reaches(posterior: Posterior, most: int) -> bool:
+    return posterior.sizes is not None and (posterior.sizes[0] == most).mean() > 0.02
+
+
 def _read_size_prior(prior: Any) -> Array:
     """Return the log-probabilities of 1, 2, ... components."""
-    if prior is None:
-        prior = np.exp(betaln(5, 3 + np.arange(_DEFAULT_MOST)))
-    elif isinstance(prior, Mapping):
+    if isinstance(prior, Mapping):
         most = max(require_count(size, "A key of n_components_prior") for size in prior)
         prior = [prior.get(size, 0.0) for size in range(1, most + 1)]
     odds = np.asarray(prior, dtype=np.float64)

@@ -199,7 +199,8 @@ def _first_fits(
     structure, sizes = model.structure, [model.n_components]
     problem = Problem(data, structure.is_diagonal, model.n_subclasses, model.df)
     if model.log_size_prior is not None:
-        sizes = list(range(1, min(model.n_components, len(problem.sample.X), 9) + 1))
+        most = min(model.n_components, len(problem.sample.X))
+        sizes = [size for size in (*range(1, 11), 13, 16, 20, 25, 32) if size <= most]
     problem.slots = slots_for(data, sizes[-1])
     partition = problem.partitioner(False)
     trials = [partition(sizes[-1], attempt, "auto", rng) for attempt in range(4)]

@@ -64,7 +64,7 @@ def sweep_cost(target: Target, state: State) -> float:
         for rows in target.evidence:
             n = int(rows.n_blocks) * rows.weights.shape[1] * (1 + target.estimate_df)
             cost += n * K * 1e-9 * (4 + d * square / 10 + rows.width**3 + 10 * rows.width)
-    return cost
+    return cost * (2 if can_split(target) else 1)
 
 
 def _mixture(target: Target, state: State) -> Mixture:
