@@ -85,7 +85,7 @@ def learn(
 
     .. math::
         \log w = \tfrac12 \sum_i \log p_{-i}(y_i \mid x_i)
-               + \tfrac1{20} \sum_i \log p_{-i}(x_i \mid y_i) - \text{penalty}
+               + \tfrac1d \sum_i \log p_{-i}(x_i \mid y_i) - \text{penalty}
 
     The second term decides when the classes are too far apart for the first to.
 
@@ -113,8 +113,8 @@ def learn(
     for strength, pooling in product(_STRENGTHS, (1.0,) if shared else _POOLINGS):
         family = _Family(moments, variances, pooling, strength, _PSEUDO_ROWS)
         log_y, log_x, log_x_typical = family.leave_one_out(*rows)
-        score = row_weights[usable] @ (log_y / 2 + log_x / 20) + unscored @ log_x_typical / 20
-        scores.append(score - family.penalty())
+        density = (row_weights[usable] @ log_x + unscored @ log_x_typical) / len(variances)
+        scores.append(row_weights[usable] @ log_y / 2 + density - family.penalty())
         for pseudo_rows, stretches in zip(_PSEUDO_ROWS, family.stretches(), strict=True):
             candidates.append((pooling, pseudo_rows, strength, np.unique(stretches)))
 
@@ -144,7 +144,7 @@ class _Family:
         n_classes, total = len(counts), counts.sum()
         offsets = means - counts @ means / total
         self.counts, self.variances, self.shared = counts, variances, bool(pooling == 1)
-        self.squares = _diagonal(scatters)
+        self.pooling, self.squares = pooling, _diagonal(scatters)
 
         # A vague prior sits on the class's own mean, or distant classes would inflate the scale.
         vague = strength == _VAGUE
@@ -169,7 +169,7 @@ class _Family:
         self.rows = seen + self.pseudo_rows
 
         # Total variances predict better than pooled ones; the cap is for classes far apart.
-        self.target = np.minimum(variances + counts @ offsets**2 / total, 4 * variances)
+        self.target = np.minimum(variances + counts @ offsets**2 / total, 1.5 * variances)
         volume = ((self.squares / variances).mean(1) + 1) / np.maximum(counts, 1)
         self.ridge = volume[:, None] ** (1 - pooling) * self.pseudo_rows
         self.scale_diagonal = (
@@ -230,10 +230,12 @@ class _Family:
         return log_y, log_x[chosen], typical[:, 0]
 
     def penalty(self) -> Floats:
-        """Return Stein's loss of the pooled variances, (M,): it bars grossly inflated ones."""
+        """Return a cost, (M,), that settles what a few rows cannot, and that many outweigh."""
         pooled = np.average(self.scale_diagonal / self.rows[:, None], 0, self.counts)
         ratio = pooled / self.variances[:, None]
-        return (ratio - 1 - np.log(ratio)).mean(0)
+        inflation = (ratio - 1 - np.log(ratio)).mean(0)  # Stein's loss
+        unusual_rows = np.log(_PSEUDO_ROWS / (len(self.target) / 2)) ** 2
+        return 3 * (inflation + max(0.5 - self.pooling, 0.0)) + 0.3 * unusual_rows
 
     def stretches(self) -> Floats:
         r"""Return two factors on each prior scale, (M, 2), that keep variance intervals honest.
@@ -253,8 +255,8 @@ class _Family:
         informative = np.clip(self.counts - 1, 0, 1)
         risk = informative @ risk / max(informative.sum(), 1)
         risk = np.maximum(risk, 2 / max(total - len(counts), 1))
-        # Two points have lighter tails than the normal they stand for, so they sit further out.
-        shortfall = 1.2 * np.sqrt(np.maximum(risk - 1.05 * (2 / self.rows).mean(0), 0.0))
+        # Set by simulation: two points have light tails, and a winner's risk is underestimated.
+        shortfall = 1.2 * np.sqrt(np.maximum(risk - 0.85 * (2 / self.rows).mean(0), 0.0))
         from_data = (_diagonal(self.own_scatter)[..., None] / self.scale_diagonal).mean((0, 1))
         change = np.expm1(np.outer(np.minimum(shortfall, 3.0), [-1, 1]))
         return np.clip(1 + change / np.maximum(1 - from_data, 1e-12)[:, None], 0.25, 4.0)
