@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from bayesgda.report.comparison import Comparison, compare
     from bayesgda.report.ranking import rank_models
     from bayesgda.report.saving import load, save
+    from bayesgda.report.scores import score_models
 
 __version__ = "0.1.0"
 
@@ -40,6 +41,7 @@ _LAZY = {
     "plot": "report.plot",
     "rank_models": "report.ranking",
     "save": "report.saving",
+    "score_models": "report.scores",
 }
 
 __all__ = [
@@ -70,6 +72,7 @@ __all__ = [
     "plot",
     "rank_models",
     "save",
+    "score_models",
 ]
 
 

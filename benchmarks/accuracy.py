@@ -42,11 +42,11 @@ def few_rows():
         "logistic": make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000)),
         "shrunk LDA": LinearDiscriminantAnalysis("lsqr", "auto"),
     }
-    unseen = {
+    bundled = {
         "breast cancer": load_breast_cancer(return_X_y=True),
         "digits": load_digits(return_X_y=True),
     }
-    for title, sets in ("in data/", {n: load(n) for n in LABELLED}), ("not used in design", unseen):
+    for title, sets in ("in data/", {n: load(n) for n in LABELLED}), ("from scikit-learn", bundled):
         rows = []
         for name, (X, y) in sets.items():
             results = []

@@ -41,7 +41,7 @@ def test_arviz_reads_the_export(species):
     assert_allclose(
         tree.posterior_predictive["x"].std(("chain", "draw", "row")), X.std(), rtol=0.05
     )
-    assert len(arviz_stats.psense_summary(tree, var_names="means")) == 12
+    assert arviz_stats.psense(tree, var_names="means")["means"].shape == (3, 4)
     arviz_plots.plot_trace(tree, var_names="weights")
     arviz_plots.plot_rank(tree, var_names="weights")
     arviz_plots.plot_ppc_dist(tree.sel(feature=X.columns[2]), num_samples=10)
@@ -52,7 +52,7 @@ def test_arviz_loo_and_power_scaling_see_the_prior():
     X, y = two(40)
     strong = bg.NormalInverseWishart(mean=-3, mean_strength=40)
     trees = [
-        bg.BayesianLDA(prior=p, random_state=0).fit(X, y).to_arviz(X, y)
+        bg.BayesianLDA(prior=p, random_state=0).fit(X, y).to_arviz(X, y, component_dim="group")
         for p in (bg.NormalInverseWishart(), strong)
     ]
     assert arviz_stats.loo(trees[0]).elpd > arviz_stats.loo(trees[1]).elpd + 20

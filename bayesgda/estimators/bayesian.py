@@ -127,13 +127,23 @@ class Bayesian(MixtureEstimator):
 
         return summarise(self, require_between(prob, "prob", 0, 1))
 
-    def to_arviz(self, X: Any = None, y: Any = None, sample_weight: Any = None) -> Any:
+    def to_arviz(
+        self,
+        X: Any = None,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        component_dim: str = "component",
+    ) -> Any:
         """Export the fit for ArviZ.
 
         Parameters
         ----------
         X, y, sample_weight : optional
             The training data, which the estimator does not keep.
+        component_dim : str, default "component"
+            The name of that dimension. ArviZ's ``psense_summary`` has a "component" of its own, so
+            it needs another, such as "group".
 
         Returns
         -------
@@ -141,11 +151,11 @@ class Bayesian(MixtureEstimator):
             ``posterior`` holds ``weights``, ``means`` and ``covariances`` over ``component``,
             ``feature`` and ``feature_bis``. Given data, there are also ``observed_data``,
             ``log_likelihood`` (of x and y jointly), ``posterior_predictive``, ``prior``,
-            ``prior_predictive`` and ``log_prior``.
+            ``prior_predictive`` and ``log_prior`` (a term for each of the prior's variables).
         """
         from bayesgda.estimators.export import to_datatree
 
-        return to_datatree(self, X, y, sample_weight)
+        return to_datatree(self, X, y, sample_weight, component_dim)
 
     def predict_uncertainty(self, X: Any, prob: float = 0.9) -> Any:
         """Return each row's probabilities with how well they are known.

@@ -13,7 +13,7 @@ from bayesgda.core.density import Scores, normalise
 from bayesgda.core.mixture import Mixture
 from bayesgda.core.scoring import map_scores
 from bayesgda.estimators.labels import read_weights
-from bayesgda.inference.posterior import Posterior, pool_chains
+from bayesgda.inference.posterior import Posterior, join, pool_chains
 from bayesgda.inference.priors import UserPrior
 from bayesgda.inference.target import Chains
 
@@ -22,11 +22,6 @@ if TYPE_CHECKING:
     from bayesgda.estimators.bayesian import Bayesian
 
 _N_PRIOR_DRAWS = 200
-_DIMS = {
-    "weights": ["component"],
-    "means": ["component", "feature"],
-    "covariances": ["component", "feature", "feature_bis"],
-}
 
 
 def free_parameters(
@@ -84,7 +79,9 @@ def summarise(estimator: "Bayesian", prob: float, *, diagnostics: bool = True) -
     return pd.DataFrame(table, pd.Index(list(named), name="parameter"))
 
 
-def to_datatree(estimator: "Bayesian", X: Any, y: Any, sample_weight: Any) -> Any:
+def to_datatree(
+    estimator: "Bayesian", X: Any, y: Any, sample_weight: Any, component_dim: str
+) -> Any:
     """Return the tree of `Bayesian.to_arviz`."""
     estimator._require_fitted()
     posterior = estimator._posterior_
@@ -101,25 +98,21 @@ def to_datatree(estimator: "Bayesian", X: Any, y: Any, sample_weight: Any) -> An
     if X is not None:
         groups |= _data_groups(estimator, chains, X, y, sample_weight)
     features = estimator._feature_names
-    coords: Any = {
-        "component": estimator._component_names,
-        "feature": features,
-        "feature_bis": features,
-    }
-    tree = {}
-    for name, variables in groups.items():
-        dims: Any = {
-            **_DIMS,
-            "x": ["row"] if name == "log_likelihood" else ["row", "feature"],
-            "y": ["row"],
-        }
-        tree[name] = arviz_base.dict_to_dataset(
+    coords: Any = {component_dim: estimator._component_names}
+    coords |= {"feature": features, "feature_bis": features}
+    dims = {"weights": [component_dim], "means": [component_dim, "feature"]}
+    dims |= {"covariances": [*dims["means"], "feature_bis"], "x": ["row", "feature"], "y": ["row"]}
+    special: Any = {"log_likelihood": {"x": ["row"]}, "log_prior": {}}
+    tree = {
+        name: arviz_base.dict_to_dataset(
             variables,
             coords=coords,
-            dims=dims,
+            dims=special.get(name, dims),
             sample_dims=[] if name == "observed_data" else ["chain", "draw"],
             check_conventions=False,
         )
+        for name, variables in groups.items()
+    }
     return xr.DataTree.from_dict(tree)
 
 
@@ -153,7 +146,7 @@ def _data_groups(
         prior = estimator.sample_prior(_N_PRIOR_DRAWS, rng)
         groups["prior"] = _variables(estimator, prior)
         groups["prior_predictive"] = {"x": _replicate(prior, owners, labels, len(values), rng)}
-        groups["log_prior"] = {"parameters": _log_prior(posterior, chains)}
+        groups["log_prior"] = _log_prior(posterior, chains)
     return groups
 
 
@@ -189,22 +182,18 @@ def _replicate(
     return rows.reshape(*draws.weights.shape[:2], n, -1)
 
 
-def _log_prior(posterior: Posterior, chains: Chains) -> Array:
+def _log_prior(posterior: Posterior, chains: Chains) -> dict[str, Array]:
     """Evaluate each draw under its own candidate prior, centred so that their weights stay put."""
     from bayesgda.inference.models import log_prior
 
-    picks = chains.stats["candidate"]
-    values = np.empty(picks.shape)
+    picks, flat = chains.stats["candidate"], pool_chains((chains.draws, chains.sites))
+    values: dict[str, Array] = {}
     for candidate in np.unique(picks):
-        where = np.flatnonzero(picks == candidate)
-        # Padding to a multiple of 256 draws lets the candidates share a few programs.
-        some = take(
-            pool_chains((chains.draws, chains.sites)), np.resize(where, -(-len(where) // 256) * 256)
-        )
-        batches = [
-            log_prior(posterior.priors[candidate], *take(some, np.s_[start : start + 256]))
-            for start in range(0, len(where), 256)
-        ]
-        densities = np.concatenate(batches)[: len(where)]
-        values.flat[where] = densities - densities.mean() * (len(posterior.priors) > 1)
+        where, prior = np.flatnonzero(picks == candidate), posterior.priors[candidate]
+        # Batches of one size let the candidates share a program.
+        batches = np.resize(where, (-(-len(where) // 256), 256))
+        for name, padded in join([log_prior(prior, *take(flat, b)) for b in batches]).items():
+            densities = padded[: len(where)]
+            centred = densities - densities.mean() * (len(posterior.priors) > 1)
+            values.setdefault(name, np.zeros(picks.shape)).flat[where] = centred
     return values

@@ -28,6 +28,12 @@ class Diagnostics(NamedTuple):
     n_divergent: int
     separate_modes: bool
 
+    def __repr__(self) -> str:
+        return (
+            f"Diagnostics(r_hat={self.r_hat:.3f}, ess={self.ess:.0f},"
+            f" n_divergent={self.n_divergent}, separate_modes={self.separate_modes})"
+        )
+
     @property
     def is_mixed(self) -> bool:
         """Whether R-hat and the effective size pass."""

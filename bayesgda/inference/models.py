@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from numpyro.infer.util import log_density
+from numpyro.infer.util import compute_log_probs
 
 from bayesgda.core.arrays import Array, diagonal, on_host
 from bayesgda.core.mixture import Mixture
@@ -180,13 +180,13 @@ def with_chart(sites: Sites) -> tuple[Sites, Array]:
 
 @on_host
 @jax.jit
-def log_prior(prior: Prior, draws: Mixture, sites: Sites | None) -> Array:
-    """Return the prior's log-density, up to a constant, at each of a flat stack of draws."""
+def log_prior(prior: Prior, draws: Mixture, sites: Sites | None) -> Sites:
+    """Return each variable's log-density, up to a constant, at a flat stack of draws."""
 
-    def one(arguments: tuple[Mixture, Sites | None]) -> Array:
+    def one(arguments: tuple[Mixture, Sites | None]) -> Sites:
         draw, sites = arguments
         values, chart = with_chart(sites or {**prior.sites(draw), "weights": draw.weights})
-        return log_density(parameters, (prior, chart), {}, values)[0]
+        return compute_log_probs(parameters, (prior, chart), {}, values)[0]
 
     return jax.lax.map(one, (draws, sites))
 

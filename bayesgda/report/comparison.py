@@ -12,8 +12,9 @@ from bayesgda.estimators.display import Page, counted, title, to_resolution
 from bayesgda.estimators.export import free_parameters, summarise
 from bayesgda.estimators.options import require_between, require_count
 from bayesgda.estimators.tables import row_index
-from bayesgda.report.calibration import Outcomes, calibration_error, read_truth
+from bayesgda.report.calibration import read_truth
 from bayesgda.report.fits import align, read_fit
+from bayesgda.report.scores import score
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -169,7 +170,7 @@ def _on_rows(mle: Any, bayes: Any, order: Array, X: Any, y: Any) -> dict[str, pd
         truth = read_truth(y, n_rows, bayes.classes_, unlabeled)
         bins, scores = {}, {}
         for name, values in log_proba.items():
-            bins[name], scores[name] = _score(values[truth >= 0], truth[truth >= 0])
+            bins[name], scores[name] = score(values[truth >= 0], truth[truth >= 0])
         tables["calibration"] = pd.concat(bins, names=["fit"])
     else:
         scores = {
@@ -179,18 +180,6 @@ def _on_rows(mle: Any, bayes: Any, order: Array, X: Any, y: Any) -> dict[str, pd
     tables["predictions"] = pd.DataFrame(scores).T.rename_axis("fit")
     tables["disagreements"] = _disagreements(log_proba, bayes._labels, truth, row_index(X, n_rows))
     return tables
-
-
-def _score(log_proba: Array, truth: Array) -> tuple[pd.DataFrame, dict[str, float]]:
-    proba, is_true = np.exp(log_proba), truth[:, None] == np.arange(log_proba.shape[1])
-    outcomes = Outcomes.of(proba, truth)
-    bins = outcomes.calibration()
-    return bins, {
-        "error": np.mean(~outcomes.is_right),
-        "log_loss": -log_proba[is_true].mean(),
-        "brier": ((proba - is_true) ** 2).sum(1).mean(),
-        "calibration_error": calibration_error(bins),
-    }
 
 
 def _disagreements(
