@@ -78,15 +78,6 @@ def embed(diagonals: Array) -> Array:
     return diagonals[..., None] * np.eye(diagonals.shape[-1], dtype=diagonals.dtype)
 
 
-def invert_lower(lower: Array) -> Array:
-    """Invert lower-triangular matrices, however unequal the scales of their rows."""
-    if namespace(lower) is np:
-        pivots = diagonal(lower)
-        return np.linalg.inv(lower / pivots[..., None]) / pivots[..., None, :]
-    identity = jnp.broadcast_to(jnp.eye(lower.shape[-1], dtype=lower.dtype), lower.shape)
-    return jax.lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
-
-
 def safe_divide(top: Array, bottom: Array) -> Array:
     """Divide sums by their counts, taking an empty sum over a zero count to be zero."""
     return top / namespace(bottom).where(bottom == 0, 1.0, bottom)

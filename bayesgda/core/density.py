@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bayesgda.core.arrays import Array, diagonal, embed, invert_lower, namespace, special
+from bayesgda.core.arrays import Array, diagonal, embed, namespace, special
+from bayesgda.core.linalg import cholesky, invert_lower
 
+_PANEL = 16
 _UNROLLED_WIDTH = 10  # up to this many gaps a row, elimination across rows beats LAPACK per row
 
 
@@ -98,6 +100,19 @@ class Density(NamedTuple):
         z -= self.offsets[:, :, None]
         return z
 
+    def distances(self, x: Array) -> Array:
+        """Return the squared Mahalanobis distances of complete rows, (K, B)."""
+        d = len(x)
+        if self.is_diagonal or d < 2 * _PANEL:
+            return _sum_squares(self.standardise(x))
+        # Taking the triangular factors in panels skips most of their zeros.
+        x, total = x - self.centre[:, None], 0.0
+        for rows in panels(d):
+            z = self.whiten[:, rows, : rows.stop] @ x[: rows.stop]
+            z -= self.offsets[:, rows, None]
+            total += _sum_squares(z)
+        return total
+
     def log_joint(self, distances: Array, n_observed: Array, log_scale: Array = 0.0) -> Array:
         """Turn squared distances (K, B) into ``log(pi_k p_k(x))``."""
         constant = (self.log_weights + self.log_pivots.sum(-1))[:, None] + log_scale
@@ -111,7 +126,7 @@ class Density(NamedTuple):
         if self.df is not None and self.df.ndim == 2:
             return self._score_columns(x, width)
         if width == 0:
-            distances = _sum_squares(self.standardise(x))
+            distances = self.distances(x)
             return Scores(self.log_joint(distances, len(x)), distances, len(x), None)
         gaps, log_scale = self._complete(x, width)
         whiten = self.whiten
@@ -148,6 +163,12 @@ class Density(NamedTuple):
         return gaps, xp.log(root.diagonal(axis1=1, axis2=2)).sum(-1)
 
 
+def panels(d: int) -> list[slice]:
+    """Split d columns into a few runs, for products of which only a triangle is needed."""
+    edges = np.linspace(0, d, int(np.clip(d // _PANEL, 1, 6)) + 1).astype(int).tolist()
+    return list(map(slice, edges[:-1], edges[1:]))
+
+
 def _sum_squares(z: Array) -> Array:
     return np.einsum("kdb,kdb->kb", z, z) if namespace(z) is np else (z * z).sum(1)
 
@@ -156,7 +177,7 @@ def _inverse_root(matrices: Array) -> Array:
     """Invert the Cholesky factors of (K, m, m, B) matrices."""
     xp, m = namespace(matrices), matrices.shape[1]
     if m > _UNROLLED_WIDTH:
-        return xp.moveaxis(invert_lower(xp.linalg.cholesky(xp.moveaxis(matrices, 3, 1))), 1, 3)
+        return xp.moveaxis(invert_lower(cholesky(xp.moveaxis(matrices, 3, 1))), 1, 3)
     identity = xp.broadcast_to(np.eye(m)[:, :, None], matrices.shape)
     rest, rows = xp.concatenate([matrices, identity], axis=2), []
     for j in range(m):

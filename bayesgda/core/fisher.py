@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from bayesgda.core.arrays import Array, invert_lower
+from bayesgda.core.arrays import Array
+from bayesgda.core.linalg import invert_lower
 from bayesgda.core.mixture import Mixture
 
 

@@ -15,6 +15,7 @@ from bayesgda.core.arrays import (
     require_memory,
 )
 from bayesgda.core.density import Density, normalise
+from bayesgda.core.linalg import cholesky
 from bayesgda.core.random import Stream, chi_square
 from bayesgda.core.scoring import map_scores
 from bayesgda.core.univariate import mixture_cdf, mixture_quantile
@@ -70,7 +71,7 @@ class Mixture:
             df = as_array(df) * np.ones(len(weights))
         _validate(weights, means, covariances, df)
         self.weights, self.means, self.df = weights, means, df
-        self.factor = namespace(covariances).linalg.cholesky(covariances)
+        self.factor = cholesky(covariances)
 
     @classmethod
     def from_factor(
@@ -279,7 +280,7 @@ class Mixture:
         return Mixture.from_factor(
             (self.weights[:, None] * other.weights).reshape(size),
             (self.means[:, None] + other.means).reshape(size, d),
-            namespace(covariances).linalg.cholesky(covariances),
+            cholesky(covariances),
         )
 
     def __mul__(self, scale: Any) -> "Mixture":

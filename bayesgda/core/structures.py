@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayesgda.core.arrays import Array, diagonal, invert_lower, safe_divide
+from bayesgda.core.arrays import Array, diagonal, safe_divide
+from bayesgda.core.linalg import cholesky, eigenvectors, invert_lower
 from bayesgda.core.moments import Moments
 from bayesgda.core.rotations import pair_terms, sweep
 
@@ -154,7 +155,7 @@ def update(rule: Rule, moments: Moments, frame: Frame) -> tuple[Array, Frame]:
         return volumes, volumes[:, None] * shapes
 
     if rule.axes == "implicit":
-        forms = jnp.linalg.cholesky(pool_shapes(covariances))
+        forms = cholesky(pool_shapes(covariances))
         forms /= _geometric_mean(diagonal(forms))[..., None]
         whiten = invert_lower(forms)
         volumes = pool_volumes(((whiten @ covariances) * whiten).sum(-1).mean(-1))
@@ -163,7 +164,7 @@ def update(rule: Rule, moments: Moments, frame: Frame) -> tuple[Array, Frame]:
         volumes, variances = fit_variances(covariances)
         return jnp.sqrt(variances), Frame(volumes, None)
     if rule.axes == "own":
-        axes = jnp.linalg.eigh(covariances)[1]
+        axes = eigenvectors(covariances)
         spreads = jnp.maximum((axes * (covariances @ axes)).sum(-2), 0.0)
     else:
 
@@ -174,7 +175,7 @@ def update(rule: Rule, moments: Moments, frame: Frame) -> tuple[Array, Frame]:
 
         axes, spreads = sweep(axes, covariances, best_angles)
     volumes, variances = fit_variances(spreads)
-    factor = jnp.linalg.cholesky((axes * variances[:, None]) @ axes.mT)
+    factor = cholesky((axes * variances[:, None]) @ axes.mT)
     return factor, Frame(volumes, None if frame.axes is None else axes)
 
 

@@ -9,11 +9,11 @@ from bayesgda.core.arrays import (
     Array,
     diagonal,
     embed,
-    invert_lower,
     namespace,
     safe_divide,
     special,
 )
+from bayesgda.core.linalg import cholesky, invert_lower
 from bayesgda.core.mixture import Mixture
 from bayesgda.core.moments import Moments
 from bayesgda.core.random import Random, chi_square
@@ -56,7 +56,7 @@ class Conjugate:
     def root(self) -> Array:
         """Return the Cholesky factors of `scale`."""
         xp = namespace(self.scale)
-        return xp.sqrt(self.scale) if self.is_diagonal else xp.linalg.cholesky(self.scale)
+        return xp.sqrt(self.scale) if self.is_diagonal else cholesky(self.scale)
 
     def condition(self, moments: Moments) -> "Conjugate":
         """Return the posterior given the rows behind `moments`."""

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayesgda.core.arrays import Array, diagonal, embed, invert_lower
+from bayesgda.core.arrays import Array, diagonal, embed
+from bayesgda.core.linalg import cholesky, invert_lower
 from bayesgda.core.mixture import Mixture
 from bayesgda.core.moments import Moments
 from bayesgda.core.random import Stream, chi_square
@@ -74,7 +75,7 @@ class Hierarchical:
             precision = from_data + 1 / self.mean_variance
             shift = from_data * gap / precision + noise / jnp.sqrt(precision)
         else:
-            root = invert_lower(jnp.linalg.cholesky(from_data + embed(1 / self.mean_variance)))
+            root = invert_lower(cholesky(from_data + embed(1 / self.mean_variance)))
             shift = (root.mT @ (root @ from_data @ gap[..., None] + noise[..., None]))[..., 0]
         drawn = Mixture.from_factor(None, base.mean + shift, factor)
         return {**base.sites(drawn), "stretch": stretch}, posterior

@@ -10,6 +10,7 @@ import numpyro.distributions as dist
 from numpyro.infer.util import compute_log_probs
 
 from bayesgda.core.arrays import Array, diagonal, on_host
+from bayesgda.core.linalg import cholesky, each_matrix
 from bayesgda.core.mixture import Mixture
 from bayesgda.core.moments import Moments
 from bayesgda.core.random import new_key
@@ -22,6 +23,27 @@ from bayesgda.inference.supervised import log_likelihood
 from bayesgda.inference.target import DF_RATE, DF_SHAPE, Prior, Target
 
 _SIGN_PULL = 3.0  # any value is exact; less lets chains stray, and more forces shorter steps
+
+
+class _Normal(dist.MultivariateNormal):
+    """NumPyro's, evaluated through `each_matrix`."""
+
+    def log_prob(self, value: Array) -> Array:
+        def piece(root: Array, mean: Array, value: Array) -> Array:
+            return dist.MultivariateNormal(mean, scale_tril=root).log_prob(value)
+
+        return each_matrix(piece, self.scale_tril, self.loc, value)
+
+
+class _InverseWishart(dist.InverseWishartCholesky):
+    """NumPyro's, evaluated through `each_matrix`."""
+
+    def log_prob(self, value: Array) -> Array:
+        def piece(value: Array, df: Array, root: Array) -> Array:
+            return dist.InverseWishartCholesky(df, scale_tril=root).log_prob(value)
+
+        root = jnp.broadcast_to(self.scale_tril, value.shape)
+        return each_matrix(piece, value, self.concentration, root)
 
 
 def model(target: Target, chart: Array = None) -> Mixture:
@@ -58,7 +80,7 @@ def parameters(prior: Prior, chart: Array = None) -> Mixture:
             normal = dist.Normal(prior.mean, factor / jnp.sqrt(prior.strength)[:, None])
         else:
             tril = factor / jnp.sqrt(prior.strength)[:, None, None]
-            normal = dist.MultivariateNormal(prior.mean, scale_tril=tril)
+            normal = _Normal(prior.mean, scale_tril=tril)
         means = numpyro.sample("means", normal)
     return Mixture.from_factor(weights, means, factor)
 
@@ -73,7 +95,7 @@ def _conjugate(prior: Conjugate) -> Array:
     groups = slice(1 if prior.shared else None)
     df, scale = prior.df[groups], prior.scale[groups]
     if prior.form == "full":
-        wishart = dist.InverseWishartCholesky(df, scale_tril=prior.root()[groups])
+        wishart = _InverseWishart(df, scale_tril=prior.root()[groups])
         return prior.factor({"cholesky": numpyro.sample("cholesky", wishart)})
     gamma = dist.InverseGamma(
         df[:, None] / 2, scale[:, : 1 if prior.form == "scalar" else None] / 2
@@ -95,9 +117,9 @@ def _structured(prior: Structured, chart: Array) -> Array:
     volume = dist.InverseGamma(prior.volume_df / 2, prior.volume_df * prior.volume_scale / 2)
     sites = {"volumes": numpyro.sample("volumes", volume.expand([n_volumes]))}
     if prior.structure.axes == "implicit":
-        root = jnp.linalg.cholesky(prior.shape_scale)
-        shape = dist.InverseWishartCholesky(prior.wishart_df, scale_tril=root)
-        sites["shapes"] = numpyro.sample("shapes", shape.expand([n_shapes]))
+        root = cholesky(prior.shape_scale)
+        shape = _InverseWishart(prior.wishart_df * jnp.ones(n_shapes), scale_tril=root)
+        sites["shapes"] = numpyro.sample("shapes", shape)
     elif prior.structure.shape != "I":
         variances = dist.InverseGamma(
             prior.shape_df / 2, jnp.tile(prior.shape_scale / 2, (n_shapes, 1))
@@ -118,11 +140,12 @@ def _orientations(prior: Structured, chart: Array) -> Array:
     free = dist.ImproperUniform(dist.constraints.real, (n_sets, d * (d - 1) // 2), ())
     skew = jnp.zeros_like(chart).at[:, *np.triu_indices(d, 1)].set(numpyro.sample("tilt", free))
     forward = jnp.eye(d) + skew - skew.mT
-    turn = jnp.linalg.solve(forward, forward.mT)
+    turn = each_matrix(jnp.linalg.solve, forward, forward.mT)
     numpyro.factor("signs", _log_sign_share(diagonal(turn)).sum())
     axes = chart @ turn
     alignment = prior.axes_concentration * (diagonal(prior.axes.T @ axes) ** 2).sum()
-    numpyro.factor("orientation", alignment + (1 - d) * jnp.linalg.slogdet(forward)[1].sum())
+    log_det = each_matrix(lambda piece: jnp.linalg.slogdet(piece)[1], forward).sum()
+    numpyro.factor("orientation", alignment + (1 - d) * log_det)
     return axes
 
 
@@ -166,7 +189,7 @@ def _user(prior: UserPrior) -> Mixture:
     weights = jnp.asarray(drawn["weights"]) if "weights" in drawn else _weights(jnp.ones(K))
     # Traced values cannot raise, so wrong weights void the density, which the sampler reports.
     weights = jnp.where(jnp.abs(weights.sum() - 1) < 1e-6, weights, jnp.nan)
-    factor = jnp.broadcast_to(jnp.linalg.cholesky(drawn["covariances"]), (K, d, d))
+    factor = jnp.broadcast_to(cholesky(drawn["covariances"]), (K, d, d))
     return Mixture.from_factor(weights, jnp.asarray(drawn["means"]), factor)
 
 

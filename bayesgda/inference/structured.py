@@ -8,6 +8,7 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from bayesgda.core.arrays import Array, diagonal, namespace
+from bayesgda.core.linalg import cholesky
 from bayesgda.core.mixture import Mixture
 from bayesgda.core.moments import Moments
 from bayesgda.core.random import Stream, chi_square
@@ -86,7 +87,7 @@ class Structured:
         forms = _unit(sites["shapes"]) if "shapes" in sites else xp.ones((1, d))
         if self.has_axes:
             roots = sites["axes"] * forms[:, None]
-            forms = xp.linalg.cholesky(roots @ roots.mT)
+            forms = cholesky(roots @ roots.mT)
         return xp.broadcast_to(forms, (K, *forms.shape[1:]))
 
     def factor(self, sites: Sites) -> Array:
@@ -174,9 +175,7 @@ class Structured:
         precision = chi_square(rng, d * self.wishart_df * ones)
         precision /= relative_trace(current, self.shape_scale, is_diagonal)
         total = expand(precision) * self.shape_scale + scatters
-        least = d * _determinant_root(
-            jnp.sqrt(total) if is_diagonal else jnp.linalg.cholesky(total)
-        )
+        least = d * _determinant_root(jnp.sqrt(total) if is_diagonal else cholesky(total))
         n_free = d - 1 if is_diagonal else d * (d + 1) / 2 - 1
         df = jnp.maximum((least + n_free) / d, 1 if is_diagonal else d)
         form = "diagonal" if is_diagonal else "full"

@@ -1,6 +1,7 @@
 """The maximum-likelihood estimate when every row's component is known."""
 
 import math
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -50,10 +51,10 @@ def find_deficiency(structure: Structure, moments: Moments) -> Deficiency | None
     if moments.is_diagonal:
         return None
     correlations = scatters / moments.outer(spread)
-    values = np.linalg.eigvalsh(correlations)[:, 0]
-    if values.min() > SINGULAR:
+    with suppress(np.linalg.LinAlgError):
+        np.linalg.cholesky(correlations - SINGULAR * np.eye(spread.shape[1]))
         return None
-    k = int(values.argmin())
+    k = int(np.linalg.eigvalsh(correlations)[:, 0].argmin())
     direction = np.abs(np.linalg.eigh(correlations[k])[1][:, 0])
     return Deficiency(k if own else None, np.flatnonzero(direction > 1e-4), True)
 

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import xlogy
 
-from bayesgda.core.arrays import Array, diagonal, invert_lower, take
+from bayesgda.core.arrays import Array, diagonal, take
 from bayesgda.core.density import normalise
+from bayesgda.core.linalg import invert_lower
 from bayesgda.core.mixture import Mixture
 from bayesgda.core.random import chi_square
 from bayesgda.core.scoring import map_blocks, score_rows
