@@ -91,7 +91,7 @@ def em_iteration():
                     partial(_scikit_learn, X, start, kind), 4, at_best_threads
                 )
             }
-            if find_spec("gmmx"):
+            if find_spec("gmmx") and K * d**3 < 2e6:  # beyond, it can deadlock under jaxlib 0.10
                 peers["gmmx"] = _per_iteration(partial(_gmmx, jnp.asarray(X), start, kind), 8)
             if find_spec("pomegranate"):
                 peers["pomegranate"] = _per_iteration(

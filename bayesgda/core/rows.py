@@ -57,10 +57,24 @@ class Tally(NamedTuple):
         return Tally(self.moments.merge(other.moments), *sums)
 
 
-def pack(X: Array, labels: Array, weights: Array, centre: Array) -> tuple[Rows, ...]:
+def block_size(n_rows: int, n_features: int, is_diagonal: bool) -> int:
+    """Return the rows in a block: as many as keep its temporaries in a processor's cache."""
+    if n_rows <= 8192:
+        return 256
+    if jax.default_backend() != "cpu":
+        return 8192
+    if is_diagonal:
+        return 1024 if n_features <= 16 else 256 if n_features <= 128 else 64
+    # Past about a hundred features the matrices themselves fill the cache, and want reusing.
+    return 256 if 4 < n_features < 96 else 1024
+
+
+def pack(
+    X: Array, labels: Array, weights: Array, centre: Array, size: int = 256
+) -> tuple[Rows, ...]:
     """Copy rows (n, d) to the device, keeping those with gaps apart so the others stay fast."""
     if not np.isnan(X.sum()):
-        return (_pack(X, labels, weights, centre, 0),)
+        return (_pack(X, labels, weights, centre, size, 0),)
     widths = np.isnan(X).sum(1)
     # A row costs the cube of its group's width, so a few nearly empty rows get their own group.
     usual = max(6, int(np.quantile(widths[widths > 0], 0.9)))
@@ -69,13 +83,12 @@ def pack(X: Array, labels: Array, weights: Array, centre: Array) -> tuple[Rows, 
         if (rows := np.flatnonzero((widths > low) & (widths <= high))).size:
             width = int(widths[rows].max())
             x, own_labels, own_weights = take((X, labels, weights), rows)
-            groups.append(_pack(x, own_labels, own_weights, centre, width + width % 2))
+            groups.append(_pack(x, own_labels, own_weights, centre, size, width + width % 2))
     return tuple(groups)
 
 
-def _pack(X: Array, labels: Array, weights: Array, centre: Array, width: int) -> Rows:
+def _pack(X: Array, labels: Array, weights: Array, centre: Array, size: int, width: int) -> Rows:
     n = len(X)
-    size = 256 if jax.default_backend() == "cpu" or n <= 8192 else 8192
     n_blocks, whole = -(-n // size), n // size
     capacity = 32 * 2 ** max(0, (n_blocks - 1).bit_length() - 5)
 
@@ -183,8 +196,10 @@ class _Blocks(NamedTuple):
                 noise = rng.standard_normal((1, *gaps.columns.shape))
                 residuals = gaps.perturb(noise / jnp.sqrt(precisions)[:, None])
             weighted = residuals * masses[:, None]
-            second = (weighted * residuals).sum(-1) if density.is_diagonal else None
-            second = weighted @ residuals.mT if second is None else second
+            if density.is_diagonal:
+                second = (weighted * residuals).sum(-1)
+            else:
+                second = weighted @ residuals.mT
             if gaps is not None and rng is None:
                 unknown = (gaps.root[:, :, :, None] * gaps.root[:, :, None]).sum(1)
                 spread = jnp.zeros((*density.means.shape, len(x)))
@@ -197,7 +212,7 @@ class _Blocks(NamedTuple):
         return self._sum(visit)
 
     def by_expansion(self) -> _Sums:
-        """Expand in the features ``1, x_i, x_i x_j``, which makes each step one matrix product."""
+        """Expand in the features ``x_i`` and ``x_i x_j``, which makes each step a matrix product."""
         density, means = self.density, self.density.means
         d = means.shape[1]
         if density.is_diagonal:
@@ -210,25 +225,24 @@ class _Blocks(NamedTuple):
             quadratic = precisions[:, i, j] * np.where(i == j, 1, 2)
             linear = (precisions * means[:, None]).sum(-1)
         constant = (linear * means).sum(-1, keepdims=True)
-        coefficients = jnp.concatenate([constant, -2 * linear, quadratic], axis=1)
 
         def visit(x: Array, index: Array, rng: Stream | None) -> _Sums:
             products = x * x if density.is_diagonal else x[i] * x[j]
-            features = jnp.concatenate([jnp.ones_like(x[:1]), x, products])
-            distances = coefficients @ features
+            distances = constant - (2 * linear) @ x + quadratic @ products
             scores = Scores(density.log_joint(distances, d), distances, d, None)
             shares, precisions, totals = self._assign(scores, index, rng)
-            return _Sums(None, None, (shares * precisions) @ features.T, *totals)
+            masses = shares * precisions
+            return _Sums(masses.sum(-1), masses @ x.T, masses @ products.T, *totals)
 
         sums = self._sum(visit)
-        masses, first, second = jnp.split(sums.second, [1, d + 1], axis=1)
-        centred = first - masses * means
+        first, second = sums.first, sums.second
+        centred = first - sums.masses[:, None] * means
         second -= first[:, i] * means[:, j] + means[:, i] * centred[:, j]
         if not density.is_diagonal:
             position = np.empty((d, d), int)
             position[i, j] = position[j, i] = np.arange(len(i))
             second = second[:, position]
-        return sums._replace(masses=masses[:, 0], first=centred, second=second)
+        return sums._replace(first=centred, second=second)
 
     def _assign(self, scores: Scores, index: Array, rng: Stream | None) -> tuple[Array, ...]:
         """Return each row's weighted shares and Student-t precisions, and the block's totals."""

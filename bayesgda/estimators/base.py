@@ -13,6 +13,7 @@ from sklearn.utils import Tags
 from bayesgda.core.arrays import Array, require_memory, take
 from bayesgda.core.mixture import Mixture
 from bayesgda.core.structures import Structure, decompose
+from bayesgda.core.threads import serial_blas
 from bayesgda.estimators.display import Display
 from bayesgda.estimators.errors import DegenerateFitError
 from bayesgda.estimators.labels import read_weights
@@ -40,7 +41,8 @@ class Transactional(BaseEstimator):
         """
         require_seed(getattr(self, "random_state", None))
         draft = self._draft()
-        draft._fit(X, y, sample_weight)
+        with serial_blas():
+            draft._fit(X, y, sample_weight)
         return self._commit(draft)
 
     def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:

@@ -7,7 +7,6 @@ import numpy as np
 
 from bayesgda.core.arrays import Array, require_memory, take
 from bayesgda.core.moments import Moments
-from bayesgda.core.rows import pack
 from bayesgda.core.structures import Structure
 from bayesgda.inference import learned
 from bayesgda.inference.conjugate import Conjugate
@@ -164,7 +163,7 @@ def fit_rows(model: Model, data: Dataset, prior: Any, plan: Plan) -> tuple[Chose
         rows = rows._replace(weights=None)
     target = Target(
         first,
-        pack(*rows, problem.centre),
+        problem.pack(rows),
         problem.owners(model.n_components),
         None if model.df is None else np.float64(fits[0].mixture.df[0]),
         model.log_size_prior,

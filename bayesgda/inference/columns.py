@@ -87,7 +87,7 @@ def _fingerprints(X: Array) -> Array:
 
 
 def _triangle(matrix: Array) -> Array:
-    return np.triu(scipy.linalg.lapack.dgeqrf(matrix, 32 * matrix.shape[1])[0][: matrix.shape[1]])
+    return np.triu(scipy.linalg.lapack.dgeqrt(min(32, *matrix.shape), matrix)[0][: matrix.shape[1]])
 
 
 def _copies(units: Array, noise: Array) -> Array:

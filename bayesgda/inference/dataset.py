@@ -157,7 +157,9 @@ class Dataset:
 
     def moments(self, n_components: int, is_diagonal: bool = False) -> Moments:
         """Summarise the rows by label, as `Chunk.moments` does."""
-        parts = self.map(partial(_labelled_moments, n_components, is_diagonal))
+        # A chunk must be much larger than its summary, or merging would be most of the work.
+        cells = max(_CHUNK_CELLS, 0 if is_diagonal else 8 * n_components * self.n_features**2)
+        parts = self.map(partial(_labelled_moments, n_components, is_diagonal), cells)
         return reduce(Moments.merge, parts)
 
     def without(self, rows: Array) -> "Dataset":

@@ -11,7 +11,7 @@ import numpy as np
 from bayesgda.core.arrays import Array, on_host, take
 from bayesgda.core.mixture import Mixture
 from bayesgda.core.moments import Moments
-from bayesgda.core.rows import Rows, Tally, pack, tally
+from bayesgda.core.rows import Rows, Tally, block_size, pack, tally
 from bayesgda.core.structures import Frame, Structure
 from bayesgda.core.threads import map_threads
 from bayesgda.inference import em
@@ -106,9 +106,15 @@ class Problem:
         """The sample, on the device."""
         return pack(*self.sample, self.centre)
 
+    @property
+    def pack(self) -> Callable[[Chunk], tuple[Rows, ...]]:
+        """The function that copies a chunk of the data to the device."""
+        size = block_size(self.data.n_rows, self.data.n_features, self.is_diagonal)
+        return partial(_pack_chunk, self.centre, size)
+
     @cached_property
     def _shards(self) -> list[tuple[Rows, ...]]:
-        return self.data.map(lambda chunk: pack(*chunk, self.centre), cells=2**22)
+        return self.data.map(self.pack, cells=2**22)
 
     def owners(self, n_components: int) -> Array:
         """Return the class of each component."""
@@ -191,7 +197,7 @@ class Problem:
             parts = map_threads(lambda rows: _tally(rows, mixture, owners), self._shards)
         else:
             mixture = jax.tree.map(np.asarray, mixture)
-            parts = self.data.map(partial(_tally_chunk, mixture, owners, self.centre))
+            parts = self.data.map(partial(_tally_chunk, mixture, owners, self.pack))
         return reduce(Tally.merge, parts)
 
     def partitioner(self, use_units: bool) -> Callable[..., Array]:
@@ -231,8 +237,12 @@ def slots_for(data: Dataset, n_components: int) -> int:
 _tally = on_host(jax.jit(tally))
 
 
-def _tally_chunk(mixture: Mixture, owners: Array, centre: Array, chunk: Chunk) -> Tally:
-    return _tally(pack(*chunk, centre), mixture, owners)
+def _pack_chunk(centre: Array, size: int, chunk: Chunk) -> tuple[Rows, ...]:
+    return pack(*chunk, centre, size)
+
+
+def _tally_chunk(mixture: Mixture, owners: Array, to_device: Callable, chunk: Chunk) -> Tally:
+    return _tally(to_device(chunk), mixture, owners)
 
 
 def unique_partitions(partitions: Iterable[Array], size: int, seen: set[bytes]) -> list[Array]:
