@@ -114,14 +114,14 @@ def em_iteration():
 def em_whole():
     """A default fit, against the quickest scikit-learn setting to come within 1 of its own best."""
     sets = {
-        name: (load(name)[0], K) for name, K in (("iris", 3), ("faithful", 3), ("Satellite", 6))
+        name: (load(name)[0], K) for name, K in (("iris", 3), ("faithful", 3), ("Vehicle", 4))
     }
-    sets |= {shape: (clusters(*shape)[0], shape[2]) for shape in ((3000, 5, 4), (150_000, 8, 6))}
+    sets |= {shape: (clusters(*shape)[0], shape[2]) for shape in ((3000, 5, 4), (60_000, 8, 6))}
     rows = []
     for name, (X, K) in sets.items():
         ours, tried = bg.GMM(K, random_state=0), []
         own = seconds(partial(ours.fit, X))
-        for n_init, tol in (1, 1e-3), (1, 1e-5), (1, 1e-7), (5, 1e-5):
+        for n_init, tol in (1, 1e-3), (1, 1e-5), (1, 1e-7), (3, 1e-5):
             peer = GaussianMixture(K, n_init=n_init, tol=tol, max_iter=2000, random_state=0)
             tried.append((at_best_threads(partial(peer.fit, X), 0.2), peer.score(X) * len(X)))
         best = max(value for _, value in tried)

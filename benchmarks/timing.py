@@ -16,10 +16,10 @@ HERE = Path(__file__).parent
 
 
 def seconds(function, budget=1.0):
-    """Return the best warm time of `function`, from at least two calls after a first."""
+    """Return the best warm time of `function`, calling it until `budget` seconds are spent."""
     function()
     times = []
-    while len(times) < 2 or (sum(times) < budget and len(times) < 500):
+    while sum(times) < budget and len(times) < 500:
         start = time.perf_counter()
         function()
         times.append(time.perf_counter() - start)

@@ -108,7 +108,8 @@ class Density(NamedTuple):
         # Taking the triangular factors in panels skips most of their zeros.
         x, total = x - self.centre[:, None], 0.0
         for rows in panels(d):
-            z = self.whiten[:, rows, : rows.stop] @ x[: rows.stop]
+            z = self.whiten[:, rows, : rows.stop].reshape(-1, rows.stop) @ x[: rows.stop]
+            z = z.reshape(len(self.means), -1, x.shape[1])
             z -= self.offsets[:, rows, None]
             total += _sum_squares(z)
         return total

@@ -212,7 +212,7 @@ class _Blocks(NamedTuple):
         return self._sum(visit)
 
     def by_expansion(self) -> _Sums:
-        """Expand in the features ``x_i`` and ``x_i x_j``, which makes each step a matrix product."""
+        """Expand in the features ``x_i`` and ``x_i x_j``, so each step is a matrix product."""
         density, means = self.density, self.density.means
         d = means.shape[1]
         if density.is_diagonal:

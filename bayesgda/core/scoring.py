@@ -16,7 +16,7 @@ _BLOCK_CELLS = 2**17  # numbers in a block's largest temporary
 
 def map_blocks(function: Callable[[slice], Array], n_rows: int, cells_per_row: int) -> Array:
     """Fill (n_rows, ...) with ``function(rows)``, whose results have the rows on the last axis."""
-    size = max(_BLOCK_CELLS // cells_per_row, 16 if cells_per_row > 2**14 else 128)
+    size = max(_BLOCK_CELLS // cells_per_row, min(512, max(2**21 // cells_per_row, 16)))
     first = function(slice(0, size))
     out = np.empty((n_rows, *first.shape[:-1]))
     view = out.transpose(*range(1, out.ndim), 0)

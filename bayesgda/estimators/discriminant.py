@@ -121,7 +121,7 @@ class GDA(Classifier, MaximumLikelihood):
         n_subclasses = self._checked_subclasses()
         problem = Problem(data, self._structure_.is_diagonal, n_subclasses, self._checked_df())
         K = int(n_subclasses.sum())
-        problem.slots = K if n_subclasses.max() == 1 else slots_for(data, K)
+        problem.slots = () if n_subclasses.max() == 1 else slots_for(data)
         if shrinkage := self._shrinkage(problem.groups):
             problem.shrinkage = shrinkage[0][problem.owners(K)], shrinkage[1]
         return problem

@@ -128,7 +128,7 @@ class GMM(Clusterer, MaximumLikelihood):
 
     def _problem(self, data: Dataset) -> Problem:
         """Set EM up for these rows."""
-        slots = slots_for(data, self.n_components)
+        slots = slots_for(data)
         return Problem(data, self._structure_.is_diagonal, df=self._checked_df(), slots=slots)
 
     def _adopt_sorted(self, fits: list[Fit]) -> None:

@@ -12,7 +12,7 @@ from bayesgda.estimators.errors import DegenerateFitError
 from bayesgda.estimators.gmm import GMM
 from bayesgda.estimators.options import require_choice
 from bayesgda.estimators.search import ModelSearch, read_sizes, read_structures
-from bayesgda.inference.fitting import Problem
+from bayesgda.inference.fitting import SLOTS, Problem
 from bayesgda.inference.search import CRITERIA, Search
 
 
@@ -86,7 +86,7 @@ class GMMSearch(ModelSearch):
         best._require_size(sizes[-1])
         names = read_structures(self.covariance_types, best.n_features_in_, data.n_features)
         is_diagonal = all(structure.is_diagonal for structure in names)
-        problem = Problem(data, is_diagonal, df=best._checked_df(), slots=sizes[-1])
+        problem = Problem(data, is_diagonal, df=best._checked_df(), slots=SLOTS)
         search = Search(problem, criterion, np.random.default_rng(self.random_state))
         # With one component most structures coincide, so one of each kind is fitted for them all.
         listed = {(s, k): (_alone(s, names) if k == 1 else s, k) for k in sizes for s in names}

@@ -12,7 +12,7 @@ from bayesgda.inference import learned
 from bayesgda.inference.conjugate import Conjugate
 from bayesgda.inference.context import Context
 from bayesgda.inference.dataset import Chunk, Dataset
-from bayesgda.inference.fitting import Fit, Problem, explore, slots_for
+from bayesgda.inference.fitting import SLOTS, Fit, Problem, explore, slots_for
 from bayesgda.inference.posterior import Posterior
 from bayesgda.inference.priors import (
     HierarchicalPrior,
@@ -199,8 +199,10 @@ def _first_fits(
     problem = Problem(data, structure.is_diagonal, model.n_subclasses, model.df)
     if model.log_size_prior is not None:
         most = min(model.n_components, len(problem.sample.X))
-        sizes = [size for size in (*range(1, 11), 13, 16, 20, 25, 32) if size <= most]
-    problem.slots = slots_for(data, sizes[-1])
+        sizes = [size for size in (*range(1, 10), 12, 16, 24, 32) if size <= most]
+        problem.slots = SLOTS[1:]
+    elif not model.is_plain_classifier:
+        problem.slots = slots_for(data)
     partition = problem.partitioner(False)
     trials = [partition(sizes[-1], attempt, "auto", rng) for attempt in range(4)]
     spreads = [model.context(problem.sample.moments(t, sizes[-1], True)).variances for t in trials]

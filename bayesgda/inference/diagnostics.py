@@ -8,7 +8,7 @@ from bayesgda.core.arrays import Array
 from bayesgda.inference.target import Chains
 
 MAX_R_HAT, MIN_ESS = 1.01, 400
-_N_SUSPECTS = 8
+_N_SUSPECTS = 4
 
 
 class Diagnostics(NamedTuple):

@@ -39,6 +39,7 @@ class Settings(NamedTuple):
     max_iter: Array
     tol: Array  # the gain in log-likelihood, per unit of weight, not worth waiting for
     leap_below: Array  # extrapolate only once a step gains less than this, in the same unit
+    to_beat: Array  # give up once this log-likelihood is out of reach within `max_iter`
 
 
 class Result(NamedTuple):
@@ -130,6 +131,10 @@ def _advance(
     reach = mixture.weights @ (jnp.abs(mixture.means - mixture.mean) / pivots).sum(-1)
     still |= ~leap & (settings.tol > 0) & (jnp.abs(gain) < 1e-16 * reach * n)
     converged = (checking & (remaining < settings.tol * n)) | still
+    pace = (value - state.checkpoint) / 3
+    converged |= checking & (
+        value + 2 * pace * (settings.max_iter - state.n_iter) < settings.to_beat
+    )
     return State(
         result,
         state.n_iter + 1,

@@ -23,6 +23,8 @@ TOL, MAX_ITER = 1e-8, 5000
 SHORT_TOL, SHORT_ITER = 1e-4, 20
 _SMALL = 8192  # up to this many rows, every start sees them all
 _FINALISTS = 3
+SLOTS = 4, 9, 16, 32
+BEATEN = Flaw("another start did better")
 
 
 class Fit(NamedTuple):
@@ -56,8 +58,8 @@ class Problem:
         The degrees of freedom of Student-t components; None for Gaussians.
     shrinkage, ridge
         As in `em.Settings`.
-    slots : int
-        Smaller mixtures are padded with empty components to this size, to share its program.
+    slots : tuple of int
+        A mixture is padded with empty components to the next of these sizes, to share its program.
     """
 
     data: Dataset
@@ -66,7 +68,7 @@ class Problem:
     df: float | str | None = None
     shrinkage: tuple[Array, Array] | None = None
     ridge: Array = None
-    slots: int = 0
+    slots: tuple[int, ...] = ()
 
     @property
     def is_large(self) -> bool:
@@ -142,11 +144,13 @@ class Problem:
         on_sample: bool = False,
         frame: Frame | None = None,
         faithful: bool = False,
+        to_beat: float = -np.inf,
     ) -> Fit:
         """Run EM from moments, or carry on from a fit, for at most `max_iter` more passes.
 
         A `faithful` run extrapolates only near the end, so it finds plain EM's own maximum.
-        With ``tol=0`` all steps are plain.
+        With ``tol=0`` all steps are plain. A run that falls short of the log-likelihood `to_beat`
+        stops early and is marked as `BEATEN`.
         """
         log_df = None if self.df is None else np.log(10.0 if self.df == "auto" else float(self.df))
         n_before = 0
@@ -156,7 +160,7 @@ class Problem:
         start = start.as_diagonal(structure.is_diagonal)
         frame = frame or Frame.start(structure, start)
         K, d = start.means.shape
-        index = np.minimum(np.arange(max(K, self.slots)), K - 1)
+        index = np.minimum(np.arange(next((n for n in self.slots if n >= K), K)), K - 1)
         if len(index) > K:
             start, frame = _padded(start, index), frame._replace(volumes=frame.volumes[index])
         settings = em.Settings(
@@ -168,6 +172,7 @@ class Problem:
             np.int64(max_iter),
             np.float64(tol),
             np.float64(tol and (1e-6 if faithful else np.inf)),
+            np.float64(to_beat),
         )
         arguments = structure.rule(), settings, em.Point(start, log_df), frame
         if self.is_large and not on_sample:
@@ -179,7 +184,9 @@ class Problem:
             mixture, moments, support = take((mixture, moments, support), slice(K))
             frame = frame._replace(volumes=frame.volumes[:K])
         flaw = COLLAPSED if status == em.COLLAPSED else None
-        if np.isfinite(value):
+        if value < to_beat:
+            flaw = BEATEN
+        elif np.isfinite(value):
             flaw = self._judge(structure, mixture, support, flaw)
         progress = float(value), n_before + int(n_iter), bool(status == em.CONVERGED)
         return Fit(structure, mixture, *progress, flaw, moments, log_df, frame, support)
@@ -227,11 +234,9 @@ def _padded(moments: Moments, index: Array) -> Moments:
     return Moments(counts, means, scatters, masses)
 
 
-def slots_for(data: Dataset, n_components: int) -> int:
-    """Round the number of components up where compiling would cost more than the padding."""
-    if data.n_rows > 2048 or data.n_features > 24:
-        return n_components
-    return next((slots for slots in (4, 9, 16) if slots >= n_components), n_components)
+def slots_for(data: Dataset) -> tuple[int, ...]:
+    """Return the sizes to round a single fit up to: none, if padding costs more than compiling."""
+    return SLOTS if data.n_rows <= 2048 and data.n_features <= 24 else ()
 
 
 _tally = on_host(jax.jit(tally))

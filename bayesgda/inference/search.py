@@ -58,7 +58,8 @@ class Search:
             first = {
                 size: self._fresh(size, range(2)) for size in sorted({size for _, size in live})
             }
-            self._try({candidate: first[candidate[1]] for candidate in live}, *_SHORT)
+            for i in range(2):
+                self._try({candidate: [first[candidate[1]][i]] for candidate in live}, *_SHORT)
             bar.update()
             for round_, (n, max_iter, tol) in enumerate(_ROUNDS):
                 leaders = self._contenders(n, live)
@@ -161,7 +162,14 @@ class Search:
     def _map(self, jobs: list, max_iter: int, tol: float) -> list[tuple[Candidate, Fit]]:
         def run(job: tuple[Candidate, Moments | Fit]) -> tuple[Candidate, Fit]:
             (structure, size), start = job
-            fit = self.problem.run(structure, start, max_iter, tol, on_sample=self._on_sample)
+            # ICL does not follow the likelihood, so there every trial is seen through.
+            is_rival = (
+                job[0] in self._costs and self.criterion != "icl" and isinstance(start, Moments)
+            )
+            to_beat = self.fits[job[0]].log_likelihood if is_rival else -np.inf
+            fit = self.problem.run(
+                structure, start, max_iter, tol, on_sample=self._on_sample, to_beat=to_beat
+            )
             least = least_rows(structure, size, fit.mixture.n_features)
             if fit.flaw is None and fit.support.min() < least - 0.5:
                 fit = fit._replace(flaw=Flaw(f"a component has fewer than {least} distinct rows"))

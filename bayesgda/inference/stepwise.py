@@ -67,7 +67,7 @@ def best_clustering(codes: list[str], sizes: list[int], seed: int, rows: Chunk) 
         return Best(0.0)
     structures = _structures(codes, rows.X.shape[1])
     is_diagonal = all(structure.is_diagonal for structure in structures)
-    problem = Problem(Dataset(*rows), is_diagonal, slots=max(sizes))
+    problem = Problem(Dataset(*rows), is_diagonal, slots=(max(sizes),))
     search = Search(problem, "bic", np.random.default_rng(seed))
     for structure, size in search.run([(s, size) for size in sizes for s in structures])[:1]:
         return Best(
