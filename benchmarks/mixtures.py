@@ -116,7 +116,7 @@ def em_whole():
     sets = {
         name: (load(name)[0], K) for name, K in (("iris", 3), ("faithful", 3), ("Vehicle", 4))
     }
-    sets |= {shape: (clusters(*shape)[0], shape[2]) for shape in ((3000, 5, 4), (60_000, 8, 6))}
+    sets |= {shape: (clusters(*shape)[0], shape[2]) for shape in ((3000, 5, 4), (40_000, 8, 6))}
     rows = []
     for name, (X, K) in sets.items():
         ours, tried = bg.GMM(K, random_state=0), []

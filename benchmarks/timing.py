@@ -15,9 +15,10 @@ from threadpoolctl import threadpool_limits
 HERE = Path(__file__).parent
 
 
-def seconds(function, budget=1.0):
+def seconds(function, budget=1.0, compiles=True):
     """Return the best warm time of `function`, calling it until `budget` seconds are spent."""
-    function()
+    if compiles:
+        function()
     times = []
     while sum(times) < budget and len(times) < 500:
         start = time.perf_counter()
@@ -29,8 +30,8 @@ def seconds(function, budget=1.0):
 def at_best_threads(function, budget=0.5):
     """Return a peer's time with whichever of one thread and all threads suits it."""
     with threadpool_limits(1):
-        serial = seconds(function, budget)
-    return min(serial, seconds(function, budget))
+        serial = seconds(function, budget, compiles=False)
+    return min(serial, seconds(function, budget, compiles=False))
 
 
 def in_fresh_process(setup, statement):

@@ -8,7 +8,7 @@ import numpy as np
 from bayesgda.core.arrays import Array, diagonal, embed, namespace, special
 from bayesgda.core.linalg import cholesky, invert_lower
 
-_PANEL = 16
+_PANEL = 30
 _UNROLLED_WIDTH = 10  # up to this many gaps a row, elimination across rows beats LAPACK per row
 
 

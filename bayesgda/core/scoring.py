@@ -11,7 +11,7 @@ from bayesgda.core.arrays import Array
 from bayesgda.core.density import Density, Scores
 from bayesgda.core.threads import map_threads, n_cores
 
-_BLOCK_CELLS = 2**17  # numbers in a block's largest temporary
+_BLOCK_CELLS = 2**19  # numbers in a block's largest temporary
 
 
 def map_blocks(function: Callable[[slice], Array], n_rows: int, cells_per_row: int) -> Array:
