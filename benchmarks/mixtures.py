@@ -113,9 +113,7 @@ def em_iteration():
 
 def em_whole():
     """A default fit, against the quickest scikit-learn setting to come within 1 of its own best."""
-    sets = {
-        name: (load(name)[0], K) for name, K in (("iris", 3), ("faithful", 3), ("Vehicle", 4))
-    }
+    sets = {name: (load(name)[0], K) for name, K in (("iris", 3), ("faithful", 3), ("Vehicle", 4))}
     sets |= {shape: (clusters(*shape)[0], shape[2]) for shape in ((3000, 5, 4), (40_000, 8, 6))}
     rows = []
     for name, (X, K) in sets.items():

@@ -133,3 +133,15 @@ def test_minus_one_is_a_class_unless_named():
     y[::5] = -1
     assert bg.LDA().fit(X, y).classes_.tolist() == [-1, 0, 1]
     assert bg.LDA(unlabeled=-1).fit(X, y).classes_.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("gappy", [0, 1])
+def test_a_class_without_spread_is_named_despite_gaps(gappy):
+    X, y = two()
+    X[y == 1, 1] = 0.1
+    X[::5, gappy] = np.nan
+    with pytest.raises(bg.DegenerateFitError, match="column 1 within class 1"):
+        bg.QDA().fit(X, y)
+    with pytest.raises(bg.DegenerateFitError, match=r"column 1 \(class 1\)"):
+        bg.QDA(unlabeled=-1).fit(X, np.where(np.arange(100) == 1, -1, y))
+    assert bg.QDA(shrinkage="auto").fit(X, y).score(X, y) > 0.9

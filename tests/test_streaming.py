@@ -60,6 +60,7 @@ def test_a_mapped_file_is_streamed(model, tmp_path, monkeypatch):
 @pytest.fixture(scope="module")
 def client():
     options = {"host": "127.0.0.1", "scheduler_port": 0, "dashboard_address": None}
+    options["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
     cluster = LocalCluster(n_workers=2, threads_per_worker=1, silence_logs=50, **options)
     with cluster, Client(cluster) as client:
         yield client

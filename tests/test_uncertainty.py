@@ -32,10 +32,10 @@ def reweighted(draws, x):
     + [("VVV", None), ("EVV", None)],
 )
 def test_spread_equals_importance_sampling(code, prior, monkeypatch):
-    monkeypatch.setattr("bayesgda.inference.uncertainty.N_DRAWS", 40_000)
-    monkeypatch.setattr("bayesgda.inference.sampling.N_AVERAGED", 40_000)
+    monkeypatch.setattr("bayesgda.inference.uncertainty.N_DRAWS", 100_000)
+    monkeypatch.setattr("bayesgda.inference.sampling.N_AVERAGED", 100_000)
     X, y = two(7, 3, gap=2)
-    fit = bg.BayesianGDA(code, prior=prior, n_draws=20_000, random_state=0).fit(X, y)
+    fit = bg.BayesianGDA(code, prior=prior, n_draws=50_000, random_state=0).fit(X, y)
     new, draws = np.array([[1.0, 1.5, -1.0], [2.5, np.nan, 1.5]]), fit.draws_
     result = fit.predict_uncertainty(new, prob=0.8)
     for i, x in enumerate(new):

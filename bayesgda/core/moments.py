@@ -121,10 +121,10 @@ class Moments(NamedTuple):
     def shrink(self, amount: Array, fallback: Array) -> "Moments":
         """Move each scatter a fraction `amount` (K,) of the way to its diagonal.
 
-        A column without spread in a component moves to the variance `fallback` (d,) instead.
+        Where the variance `fallback` (K, d) is larger than a component's own, it is the target.
         """
         xp = namespace(self.scatters, amount)
-        target = xp.where(self.squares > 0, self.squares, self.counts[..., None] * fallback)
+        target = xp.maximum(self.squares, self.counts[..., None] * fallback)
         step = self.expand(amount) * (self.embed(target) - self.scatters)
         return self._replace(scatters=self.scatters + step)
 

@@ -230,25 +230,23 @@ class MixtureEstimator(Display, Transactional):
             )
         return table
 
-    def _read(self, X: Any) -> Array:
-        """Return new rows in the kept columns."""
-        self._require_fitted()
-        values = self._match(X).values
-        if len(self.kept_features_) == self.n_features_in_:
-            return values
-        return values[:, self.kept_features_]
-
     def _read_checked(self, X: Any) -> Array:
         """Return new rows in the kept columns, in memory, in float64 and known to be finite."""
-        values = np.asarray(self._read(X), dtype=np.float64)
+        self._require_fitted()
+        values = np.asarray(self._match(X).values, dtype=np.float64)
+        if len(self.kept_features_) < self.n_features_in_:
+            values = values[:, self.kept_features_]
         require_finite(values, [self._column_names[j] for j in self.kept_features_])
         return values
 
     def _apply(self, function: Callable[[Array], Array], X: Any) -> Array:
         """Apply a predictor's method to new rows: at once, or lazily to a Dask array."""
-        values = self._read(X)
+        self._require_fitted()
+        values = self._match(X).values
+        if len(self.kept_features_) < self.n_features_in_:
+            function = partial(_on_columns, function, self.kept_features_)
         if is_lazy(values):
-            probe = function(self.means_[:1])
+            probe = function(np.full((1, self.n_features_in_), np.nan))
             return values.rechunk({1: -1}).map_blocks(
                 function,
                 drop_axis=[] if probe.ndim == 2 else 1,
@@ -355,6 +353,12 @@ class MixtureEstimator(Display, Transactional):
             return values
         joint = np.asarray(self._apply(self._predictor_.log_joint, X))
         return np.where(labels >= 0, joint[np.arange(len(joint)), labels], values)
+
+
+def _on_columns(function: Callable[[Array], Array], columns: Array, X: Array) -> Array:
+    """Narrow X a slab at a time, so that a mapped file is never copied whole."""
+    starts = range(0, max(len(X), 1), size := 2**22 // X.shape[1] + 1)
+    return np.concatenate([function(X[start : start + size, columns]) for start in starts])
 
 
 def _best_label(predictor: Predictor, labels: Array, X: Array) -> Array:

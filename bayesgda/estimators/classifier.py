@@ -23,7 +23,7 @@ from bayesgda.estimators.labels import (
 from bayesgda.estimators.options import require_between, require_count
 from bayesgda.estimators.tables import require_spread, row_index
 from bayesgda.inference.columns import span_of
-from bayesgda.inference.dataset import Chunk, Dataset
+from bayesgda.inference.dataset import Dataset
 from bayesgda.inference.prediction import Predictor
 
 
@@ -147,8 +147,7 @@ class Classifier(ClassifierMixin, MixtureEstimator):
         self._checked_class_prior()
 
     def _require_observed(self, data: Dataset) -> None:
-        seen = np.any(data.map(partial(_observed_by_class, len(self.classes_))), axis=0)
-        for label, column in np.argwhere(~seen):
+        for label, column in np.argwhere(np.isnan(data.extremes(len(self.classes_))[0])):
             raise DegenerateFitError(
                 f"Column {self._column_names[self.kept_features_[column]]!r} is never observed in"
                 f" class {self.classes_.tolist()[label]!r}."
@@ -277,7 +276,3 @@ class Classifier(ClassifierMixin, MixtureEstimator):
             if growth.max() < 1 + 1e-7:  # which bounds the log-likelihood left to gain, per row
                 break
         return pd.Series(shares, self.classes_, name="class_prior")
-
-
-def _observed_by_class(n_classes: int, chunk: Chunk) -> Array:
-    return np.stack([~np.isnan(chunk.X[chunk.labels == c]).all(0) for c in range(n_classes)])

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
-from bayesgda.core.arrays import Array
+from bayesgda.core.arrays import Array, take
 from bayesgda.core.fisher import fisher_directions
 from bayesgda.core.moments import Moments, oas_shrinkage
 from bayesgda.estimators.classifier import Classifier
@@ -110,11 +110,25 @@ class GDA(Classifier, MaximumLikelihood):
 
     def _fit_rows(self, data: Dataset, n_subclasses: Array) -> None:
         self._require_subclass_rows(data, n_subclasses)
+        self._require_spread(data)
         problem, K = self._problem(data), int(n_subclasses.sum())
         if problem.shrinkage:
             self.shrinkage_ = problem.shrinkage[0]
         fits = explore(problem, self._structure_, K, np.random.default_rng(self.random_state))
         self._adopt(fits, problem.owners(K), self._remedy, TOL)
+
+    def _require_spread(self, data: Dataset) -> None:
+        """Name a column whose observed cells do not vary where the structure needs them to."""
+        if data.labels.min() < 0:  # unlabelled rows may yet supply the spread
+            return
+        low, high = data.extremes(len(self.classes_))
+        counts = np.bincount(data.labels, data.weights)
+        ranges = Moments(counts, low, (high - low) ** 2, counts)
+        shrunk = (
+            ranges if not self.shrinkage else ranges.shrink(np.ones_like(counts), ranges.within())
+        )
+        if deficiency := find_deficiency(self._structure_, shrunk):
+            raise DegenerateFitError(self._explain(deficiency, ranges))
 
     def _problem(self, data: Dataset) -> Problem:
         """Set EM up for these rows."""
@@ -122,8 +136,13 @@ class GDA(Classifier, MaximumLikelihood):
         problem = Problem(data, self._structure_.is_diagonal, n_subclasses, self._checked_df())
         K = int(n_subclasses.sum())
         problem.slots = () if n_subclasses.max() == 1 else slots_for(data)
-        if shrinkage := self._shrinkage(problem.groups):
-            problem.shrinkage = shrinkage[0][problem.owners(K)], shrinkage[1]
+        if self.shrinkage is not None:
+            groups = (
+                data.moments(len(n_subclasses), problem.is_diagonal)
+                if problem.is_large
+                else problem.groups
+            )
+            problem.shrinkage = take(self._shrinkage(groups), problem.owners(K))
         return problem
 
     def _shrinkage(self, moments: Moments) -> tuple[Array, Array] | None:
@@ -140,7 +159,9 @@ class GDA(Classifier, MaximumLikelihood):
             amount = np.full_like(
                 moments.counts, require_between(self.shrinkage, "shrinkage", 0, 1)
             )
-        return amount, moments.within() * (not self._structure_.is_shared)
+        pooled = moments.within()[..., None, :]
+        is_flat = moments.squares <= 1e-20 * moments.counts[..., None] * pooled
+        return amount, pooled * (is_flat & (not self._structure_.is_shared))
 
     @property
     def _remedy(self) -> str:

@@ -143,7 +143,8 @@ def fit_rows(model: Model, data: Dataset, prior: Any, plan: Plan) -> tuple[Chose
     if not model.is_plain_classifier and (prior is None or isinstance(prior, StructuredPrior)):
         conjugate = prior is None and model.structure.is_conjugate
         context = context if conjugate else context._replace(floor=floor + context.variances / 4)
-    chosen = choose_prior(prior, model, context, scored_rows(data))
+    may_learn = prior is None and model.is_plain_classifier
+    chosen = choose_prior(prior, model, context, scored_rows(data) if may_learn else None)
     first = chosen.candidates[0]
 
     rows = data.load() if problem.is_large else problem.sample

@@ -24,9 +24,6 @@ class Flaw(NamedTuple):
     column: int | None = None
 
 
-COLLAPSED = Flaw("a component's variance fell to zero")
-
-
 def resolution(X: Array) -> Array:
     """Return the smallest step between the values of each column, (d,)."""
     ordered = np.sort(X, axis=0)
@@ -56,7 +53,14 @@ class Floors(NamedTuple):
             correlations = safe_divide(groups.scatters, groups.outer(np.sqrt(groups.squares)))
             inflation = diagonal(np.linalg.inv(correlations + SINGULAR * np.eye(len(steps))))
             conditional = np.minimum(marginal, (variances / np.abs(inflation)).min(0))
-        return cls(marginal, conditional / 50)
+        # A group with no spread at all must not license a variance of zero.
+        return cls(*np.maximum([marginal, conditional / 50], SINGULAR * steps**2))
+
+
+def explain_collapse(moments: Moments, floors: Floors) -> Flaw:
+    """Describe a run that could not take a step from `moments`, naming a column if one is flat."""
+    flat = np.argwhere(moments.squares < floors.marginal * moments.counts[:, None])
+    return Flaw("a component's variance fell to zero", True, *map(int, flat[:1].ravel()))
 
 
 def find_flaw(

@@ -1,5 +1,6 @@
 """Find the columns that are constant, or exact combinations of earlier ones."""
 
+from dataclasses import replace
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -127,13 +128,8 @@ def _chunk_span(epsilon: Array, chunk: Chunk) -> Span:
 
 def spreads_with_gaps(data: Dataset) -> Array:
     """Return half of each column's range, or 0 if that is only rounding error."""
-    extremes = np.vstack(data.map(_extremes))
-    low, high = np.fmin.reduce(extremes), np.fmax.reduce(extremes)
+    (low,), (high,) = replace(data, labels=None).extremes(1)
     return (high - low) / 2 * (high - low > 2e-15 * np.abs(high))
-
-
-def _extremes(chunk: Chunk) -> Array:
-    return np.stack([np.fmin.reduce(chunk.X), np.fmax.reduce(chunk.X)])
 
 
 def independent_with_gaps(data: Dataset, varying: Array, epsilon: Array) -> Array:
@@ -141,7 +137,14 @@ def independent_with_gaps(data: Dataset, varying: Array, epsilon: Array) -> Arra
 
     A column goes if it follows from earlier ones on every row where that can be checked.
     """
-    X = data.sample(100_000).X[:, varying]
+    kept = _independent(data, varying, epsilon, 100_000)
+    if len(kept) < len(varying) and data.n_rows > 100_000:  # a sample can only clear columns
+        return _independent(data, varying, epsilon, data.n_rows)
+    return kept
+
+
+def _independent(data: Dataset, varying: Array, epsilon: Array, n_rows: int) -> Array:
+    X = data.sample(n_rows).X[:, varying]
     X = X[np.unique(_fingerprints(X), return_index=True)[1]]
     table = _Gapped(X, ~np.isnan(X), np.broadcast_to(epsilon, data.n_features)[varying])
     kept = np.ones(len(varying), bool)

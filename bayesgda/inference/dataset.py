@@ -49,6 +49,17 @@ class Chunk(NamedTuple):
         first = np.flatnonzero(np.concatenate([[True], ~same]))
         return self.select(order[first])._replace(weights=np.add.reduceat(weights[order], first))
 
+    def extremes(self, n_classes: int) -> Array:
+        """Return the least and greatest cells, (2, classes, d), NaN where none is observed."""
+        parts = (
+            [self.X]
+            if self.labels is None
+            else [self.X[self.labels == c] for c in range(n_classes)]
+        )
+        return np.array(
+            [[f.reduce(part, initial=np.nan) for part in parts] for f in (np.fmin, np.fmax)]
+        )
+
     def moments(self, labels: Array, n_components: int, is_diagonal: bool = False) -> Moments:
         """Summarise a partition, with gaps at their groups' means: good enough for a start."""
         X = self.X
@@ -155,6 +166,22 @@ class Dataset:
                 rows = np.union1d(rows, np.flatnonzero(members)[:enough])
         return self.load(np.sort(rows))
 
+    def varied_sample(self, size: int, n_classes: int) -> Chunk:
+        """Return a `sample` in which a column varies within a class if it does among all rows."""
+        sample = self.sample(size)
+        low, high = sample.extremes(n_classes)
+        if self.n_rows <= size or (high > low).all():
+            return sample
+        parts = [sample, *self.map(partial(_unlike, low, ~(high > low)))]
+        return Chunk(
+            *(None if p[0] is None else np.concatenate(p) for p in zip(*parts, strict=True))
+        )
+
+    def extremes(self, n_classes: int) -> tuple[Array, Array]:
+        """Return the least and greatest cells by class, as `Chunk.extremes` does."""
+        parts = np.array(self.map(partial(Chunk.extremes, n_classes=n_classes)))
+        return np.fmin.reduce(parts[:, 0]), np.fmax.reduce(parts[:, 1])
+
     def moments(self, n_components: int, is_diagonal: bool = False) -> Moments:
         """Summarise the rows by label, as `Chunk.moments` does."""
         # A chunk must be much larger than its summary, or merging would be most of the work.
@@ -182,6 +209,18 @@ def _chunk(columns: Array, X: Array, marks: tuple[Array, ...]) -> Chunk:
 def _apply(function: Callable[[Chunk], T], columns: Array, X: Array, marks: tuple) -> T | None:
     chunk = _chunk(columns, X, marks)
     return function(chunk) if len(chunk.X) else None
+
+
+def _unlike(values: Array, wanted: Array, chunk: Chunk) -> Chunk:
+    """Return a few rows for each `wanted` (class, column), observed and different from `values`."""
+    rows = [np.zeros(0, int)]
+    for label, column in np.argwhere(wanted):
+        cells = chunk.X[:, column]
+        found = ~np.isnan(cells) & (cells != values[label, column])
+        rows.append(
+            np.flatnonzero(found if chunk.labels is None else found & (chunk.labels == label))[:20]
+        )
+    return chunk.select(np.unique(np.concatenate(rows)))
 
 
 def _labelled_moments(n_components: int, is_diagonal: bool, chunk: Chunk) -> Moments:

@@ -34,7 +34,7 @@ class Settings(NamedTuple):
     owners: Array  # (K,) the class of each component
     floor: Array  # (d,) a conditional variance below this ends the run as collapsed
     ridge: Array  # (d,) the scatter of one pseudo-row in each component, or zeros
-    shrinkage: Array  # (amounts (K,), fallback (d,)) for `Moments.shrink`, or None
+    shrinkage: Array  # (amounts (K,), fallback (K, d)) for `Moments.shrink`, or None
     estimate_df: Array
     max_iter: Array
     tol: Array  # the gain in log-likelihood, per unit of weight, not worth waiting for

@@ -1,7 +1,7 @@
 """Maximum likelihood with anything latent: many short EM runs, then the best ones to the end."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from bayesgda.core.rows import Rows, Tally, block_size, pack, tally
 from bayesgda.core.structures import Frame, Structure
 from bayesgda.core.threads import map_threads
 from bayesgda.inference import em
-from bayesgda.inference.collapse import COLLAPSED, Flaw, Floors, find_flaw, resolution
+from bayesgda.inference.collapse import Flaw, Floors, explain_collapse, find_flaw, resolution
 from bayesgda.inference.dataset import Chunk, Dataset
 from bayesgda.inference.starts import Partitioner, canonical
 
@@ -70,6 +70,12 @@ class Problem:
     ridge: Array = None
     slots: tuple[int, ...] = ()
 
+    def __post_init__(self) -> None:
+        # Collapse is judged on distinct rows, so a large table of repeats becomes a weighted one.
+        if self.is_large and self.data.in_memory and len(self.sample.X) < 0.9 * _SMALL / 2:
+            self.data = Dataset(*self.data.load().distinct(), has_gaps=self.data.has_gaps)
+            del self.sample
+
     @property
     def is_large(self) -> bool:
         """Whether starts see only a sample of the rows."""
@@ -79,7 +85,8 @@ class Problem:
     def sample(self) -> Chunk:
         """The distinct rows on which starts are tried."""
         size = max(_SMALL // 2, 50 * self.data.n_features) if self.is_large else self.data.n_rows
-        return self.data.sample(size).distinct()
+        n_classes = 1 if self.n_subclasses is None else len(self.n_subclasses)
+        return self.data.varied_sample(size, n_classes).distinct()
 
     @cached_property
     def groups(self) -> Moments:
@@ -101,7 +108,19 @@ class Problem:
     @cached_property
     def floors(self) -> Floors:
         """The variances below which a component has collapsed."""
-        return Floors.of(self.steps, self.groups)
+        groups, share = self.groups, len(self.sample.X) / self.data.n_rows
+        if (
+            self.is_large
+            and (self.steps**2 > share * groups.squares / groups.counts[:, None]).any()
+        ):
+            # A coarse column's floor follows its variance, which a sample may overstate.
+            labels = (
+                np.zeros(self.data.n_rows, np.int8)
+                if self.n_subclasses is None
+                else self.data.labels
+            )
+            groups = replace(self.data, labels=labels).moments(len(groups.counts), self.is_diagonal)
+        return Floors.of(self.steps, groups)
 
     @cached_property
     def rows(self) -> tuple[Rows, ...]:
@@ -163,11 +182,14 @@ class Problem:
         index = np.minimum(np.arange(next((n for n in self.slots if n >= K), K)), K - 1)
         if len(index) > K:
             start, frame = _padded(start, index), frame._replace(volumes=frame.volumes[index])
+        is_sample, ridge = self.is_large and on_sample, self.ridge
+        if is_sample and ridge is None:  # a cluster that is sound may have few rows in the sample
+            ridge = start.within()
         settings = em.Settings(
             self.owners(K)[index],
-            self.floors.conditional * (self.ridge is None),
-            np.zeros(d) if self.ridge is None else self.ridge,
-            self.shrinkage and (self.shrinkage[0][index], self.shrinkage[1]),
+            self.floors.conditional * (ridge is None),
+            np.zeros(d) if ridge is None else ridge,
+            take(self.shrinkage, index),
             np.bool_(self.df == "auto"),
             np.int64(max_iter),
             np.float64(tol),
@@ -183,7 +205,10 @@ class Problem:
         if len(index) > K:
             mixture, moments, support = take((mixture, moments, support), slice(K))
             frame = frame._replace(volumes=frame.volumes[:K])
-        flaw = COLLAPSED if status == em.COLLAPSED else None
+        if is_sample:
+            moments = moments._replace(scatters=moments.scatters + moments.embed(ridge))
+            support = support * self.data.n_rows / len(self.sample.X)
+        flaw = explain_collapse(moments, self.floors) if status == em.COLLAPSED else None
         if value < to_beat:
             flaw = BEATEN
         elif np.isfinite(value):

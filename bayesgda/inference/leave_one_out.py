@@ -76,9 +76,8 @@ def downdate_estimate(
     """Score each of the complete rows behind `moments` under the MLE from the others, (n,)."""
 
     def shrink(moments: Moments) -> Moments:
-        if (by := shrinkage(moments)) is None:
-            return moments
-        return moments.shrink(by[0], by[1][..., None, :])
+        by = shrinkage(moments)
+        return moments if by is None else moments.shrink(*by)
 
     whole = maximise(structure, shrink(moments))
 

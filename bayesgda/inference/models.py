@@ -189,7 +189,7 @@ def _user(prior: UserPrior) -> Mixture:
     weights = jnp.asarray(drawn["weights"]) if "weights" in drawn else _weights(jnp.ones(K))
     # Traced values cannot raise, so wrong weights void the density, which the sampler reports.
     weights = jnp.where(jnp.abs(weights.sum() - 1) < 1e-6, weights, jnp.nan)
-    factor = jnp.broadcast_to(cholesky(drawn["covariances"]), (K, d, d))
+    factor = jnp.broadcast_to(cholesky(jnp.asarray(drawn["covariances"])), (K, d, d))
     return Mixture.from_factor(weights, jnp.asarray(drawn["means"]), factor)
 
 

@@ -54,10 +54,14 @@ def infer(
         return posterior
 
     require_draws(shape, *starts[0].moments.means.shape)
-    rng = np.random.default_rng(plan.seed)
-    picks = rng.choice(len(shares), shape, p=shares)
+    rng, thin = np.random.default_rng(plan.seed), 1
+    if target.log_size_prior is not None:
+        # Only the draws at the modal number of clusters are summarised, so more are made.
+        K, d = starts[0].moments.means.shape
+        surplus = 4 if plan.n_chains * plan.n_draws * K * d**2 < 2**22 else 1
+        plan, thin = plan._replace(n_draws=surplus * plan.n_draws), 4 // surplus
+    picks = rng.choice(len(shares), (plan.n_chains, plan.n_draws), p=shares)
     sampler = _Sampler(target, starts, plan, rng)
-    thin = 1 if target.log_size_prior is None else 4
     while True:
         runs = {c: sampler.run(c, priors, picks, thin) for c in map(int, np.unique(picks))}
         fitted = _conclude(posterior, target, runs, picks)
@@ -116,7 +120,7 @@ def _conclude(base: Posterior, target: Target, runs: dict[int, Chains], picks: A
             averaged=average(_predictive(spread_out(whole, N_AVERAGED))),
             sizes=np.stack([whole.stats["n_components"], (whole.counts > 0).sum(-1)]),
         )
-        runs = {0: _at_modal_size(whole)}
+        runs = {0: _at_modal_size(whole, base.shape[1])}
         picks = np.zeros(runs[0].counts.shape[:2], int)
         target = replace(target, owners=np.zeros(runs[0].counts.shape[2], int))
     if len(set(target.owners)) < len(target.owners) and is_exchangeable(base.priors[0]):
@@ -174,13 +178,14 @@ def _predictive(chains: Chains) -> Mixture:
     return chains.draws if chains.conditionals is None else chains.conditionals.predictive()
 
 
-def _at_modal_size(chains: Chains) -> Chains:
+def _at_modal_size(chains: Chains, n_draws: int) -> Chains:
     """Keep the occupied components of the draws with the commonest number of them."""
     n_clusters = (chains.counts > 0).sum(-1)
     mode = np.bincount(n_clusters.ravel()).argmax()
     where: Array = np.flatnonzero(n_clusters == mode)
     n_chains = min(len(n_clusters), len(where))
-    where = where[: len(where) - len(where) % n_chains].reshape(n_chains, -1)
+    n_kept = n_chains * min(n_draws, len(where) // n_chains)
+    where = where[np.arange(n_kept) * len(where) // n_kept].reshape(n_chains, -1)
     kept = take(pool_chains(chains._replace(sites=None)), where)
     kept = _reorder(kept, np.argsort(kept.counts == 0, axis=-1, kind="stable")[..., :mode])
     weights = kept.draws.weights

@@ -6,6 +6,7 @@ starts. Only the closest are run to full precision.
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import combinations
 
 import numpy as np
@@ -15,6 +16,7 @@ from bayesgda.core.moments import Moments
 from bayesgda.core.structures import Structure
 from bayesgda.core.threads import map_threads
 from bayesgda.inference.collapse import Flaw
+from bayesgda.inference.dataset import Chunk
 from bayesgda.inference.fitting import MAX_ITER, TOL, Fit, Problem, unique_partitions
 from bayesgda.inference.prediction import Predictor
 from bayesgda.inference.progress import progress_bar
@@ -98,8 +100,9 @@ class Search:
         value = fit.log_likelihood * total / n
         values = {name: penalised(name, value, n_parameters, total) for name in names}
         if "icl" in names:
-            certainty = Predictor(take(fit.mixture, None)).log_proba(sample.X).max(1)
-            values["icl"] -= 2 * float(sample.weights @ certainty) * total / sample.weights.sum()
+            certainty = partial(_log_certainty, Predictor(take(fit.mixture, None)))
+            parts = [certainty(sample)] if self._on_sample else self.problem.data.map(certainty)
+            values["icl"] -= 2 * sum(parts) * total / n
         return values
 
     def _contenders(self, n: int, live: list[Candidate]) -> list[Candidate]:
@@ -190,6 +193,11 @@ class Search:
             self._costs[candidate] = self._standing(fit)[1]
         else:
             self._costs.pop(candidate, None)
+
+
+def _log_certainty(predictor: Predictor, rows: Chunk) -> float:
+    values = predictor.log_proba(rows.X).max(1)
+    return float(values.sum() if rows.weights is None else rows.weights @ values)
 
 
 def least_rows(structure: Structure, size: int, n_features: int) -> int:

@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from bayesgda.core.arrays import Array
+from bayesgda.core.arrays import Array, safe_divide
 from bayesgda.inference.dataset import Chunk, fill_gaps, standardise
 
 METHODS = "hierarchical", "kmeans", "divisive", "quantiles", "random"
@@ -16,10 +16,10 @@ _ROTA = (
     ("hierarchical", "softened"),
     ("divisive", "standard"),
     ("quantiles", "standard"),
+    ("outlying", "standard"),
     ("kmeans", "sphered"),
     ("random", "standard"),
     ("kmeans", "softened"),
-    ("random", "softened"),
 )
 _LINKAGE_ROWS = 600  # a tree costs the square of its rows
 
@@ -43,7 +43,11 @@ class Partitioner:
         view, is_repeat = "standard", attempt > 0
         if method == "auto":
             (method, view), is_repeat = _ROTA[attempt % len(_ROTA)], attempt >= len(_ROTA)
-            method = "random" if is_repeat and method in ("hierarchical", "quantiles") else method
+            method = (
+                "random"
+                if is_repeat and method in ("hierarchical", "quantiles", "outlying")
+                else method
+            )
         z = self._view(view)
         if method == "hierarchical":
             return self._cut(view, size)
@@ -55,6 +59,12 @@ class Partitioner:
                 sizes = np.bincount(labels) - 1.0
                 labels = self.split(labels, rng.choice(new, p=sizes / sizes.sum()), rng)
             return labels
+        if method == "outlying":  # a small, distant cluster, which the other methods pass over
+            labels = self.partition(size - 1, attempt, "kmeans", rng)
+            members = (labels == np.arange(size - 1)[:, None]) * self.weights
+            centres = safe_divide(members @ z, members.sum(1, keepdims=True))
+            farthest = z[((z - centres[labels]) ** 2).sum(1).argmax()]
+            return nearest(z, np.vstack([centres, farthest]))
         if method == "random":
             return nearest(z, z[rng.choice(len(z), size, replace=False)])
         return lloyd(z, self.weights, nearest(z, _spread_seeds(z, self.weights, size, rng)))

@@ -1,0 +1,44 @@
+"""Many features, where factorisations go in pieces and products in panels."""
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import stats
+from support import two
+
+import bayesgda as bg
+from bayesgda.core.linalg import cholesky
+from bayesgda.inference.models import log_prior
+
+
+def test_large_stacks_never_reach_lapack_whole():
+    roots = np.random.default_rng(0).normal(size=(3, 2, 40, 80))
+    matrices = roots @ roots.mT
+    with jax.enable_x64(True):
+        assert_allclose(jax.jit(cholesky)(matrices), np.linalg.cholesky(matrices), atol=1e-10)
+        calls = str(jax.make_jaxpr(cholesky)(matrices)).splitlines()
+    assert [line.split()[0].split(":")[1] for line in calls if "= cholesky" in line] == [
+        "f64[1,40,40]"
+    ]
+
+
+@pytest.mark.parametrize("n", [300, 5000])
+def test_em_and_densities_match_scipy(n):
+    X, y = two(n, 70, gap=12)
+    fit = bg.GMM(2, init=y).fit(X)
+    normals = [
+        stats.multivariate_normal(X[y == k].mean(0), np.cov(X[y == k].T, ddof=0)) for k in (0, 1)
+    ]
+    expected = np.log(0.5) + np.logaddexp(*(normal.logpdf(X) for normal in normals))
+    assert_allclose(fit.score_samples(X), expected, rtol=1e-7)
+    assert_allclose(fit.log_likelihood_, expected.sum(), rtol=1e-9)
+
+
+def test_the_prior_s_density_matches_scipy():
+    prior = bg.NormalInverseWishart(mean=0, mean_strength=1, df=50, scale=9)
+    fit = bg.BayesianQDA(prior=prior, random_state=0).fit(*two(50, 40))
+    draw = fit._posterior_.few_draws(1)
+    pairs = zip(draw.means[0], draw.covariances[0], strict=True)
+    expected = sum(stats.multivariate_normal(cov=s).logpdf(m) for m, s in pairs)
+    assert_allclose(log_prior(fit._posterior_.priors[0], draw, None)["means"], expected)
