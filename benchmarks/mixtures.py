@@ -83,7 +83,7 @@ def em_iteration():
         for n, d, K in shapes:
             X, y = clusters(n, d, K)
             start = bg.GDA(kind).fit(X, y).mixture_
-            ours = _per_iteration(partial(_ours, X, start, kind), 40)
+            ours = _per_iteration(partial(_ours, X, start, kind), 40, partial(seconds, budget=3))
             agreement = _ours(X, start, kind, 3).score(X), _scikit_learn(X, start, kind, 2).score(X)
             np.testing.assert_allclose(*agreement, rtol=1e-8)
             peers = {
@@ -200,7 +200,10 @@ def _per_row_qda(X, y):
 
 
 def nuts():
-    """Wine QDA, standardised, against the same model per row; both warm, with a chain a core."""
+    """Wine QDA, standardised, against the same model per row; both warm, with a chain a core.
+
+    Plain NumPyro gets 500 warm-up steps, as it must estimate its mass matrix.
+    """
     X, labels = load("wine")
     X, y = (X - X.mean(0)) / X.std(0), np.unique(labels, return_inverse=True)[1]
     prior = bg.NormalInverseWishart(mean=0, mean_strength=0.01, df=15, scale=1)
@@ -233,7 +236,7 @@ def nuts():
         ("200 rows", source.sample(200, 0)),
         ("200,000 rows", source.sample(200_000, 0)),
     ):
-        own = seconds(partial(model.fit, *data))
+        own = seconds(partial(model.fit, *data), 4)
         rows.append(
             {
                 "fit": f"bayesgda, {name}",

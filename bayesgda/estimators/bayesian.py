@@ -27,7 +27,7 @@ class Bayesian(MixtureEstimator):
     inference: str
     n_chains: int
     n_draws: int
-    n_warmup: int
+    n_warmup: int | None
     _posterior_: Posterior
 
     def _plan(self) -> Plan:
@@ -35,7 +35,7 @@ class Bayesian(MixtureEstimator):
             require_choice(self.inference, "inference", ("auto", "exact", "gibbs", "nuts")),
             require_count(self.n_chains, "n_chains"),
             require_count(self.n_draws, "n_draws"),
-            require_count(self.n_warmup, "n_warmup", 0),
+            None if self.n_warmup is None else require_count(self.n_warmup, "n_warmup", 0),
             int(np.random.default_rng(self.random_state).integers(2**62)),
         )
 

@@ -30,8 +30,11 @@ class BayesianGDA(Classifier, Bayesian):
         optionally ``weights`` (K,).
     inference : {"auto", "exact", "gibbs", "nuts"}, default "auto"
         All target the same posterior; "auto" takes the first of the three that applies.
-    n_draws, n_warmup : int, default 1000 and 500
-        For each chain. If Gibbs chains mix slowly, they are thinned to reach `n_draws`.
+    n_draws : int, default 1000
+        For each chain. If Gibbs chains mix slowly, they are thinned to reach it.
+    n_warmup : int, optional
+        For each chain: by default 500, or 150 for a conjugate posterior or a learned prior's
+        candidates, where there is little to tune.
     n_chains : int, default 4
     random_state : int or Generator, optional
 
@@ -70,7 +73,7 @@ class BayesianGDA(Classifier, Bayesian):
         unlabeled: Any = None,
         inference: str = "auto",
         n_draws: int = 1000,
-        n_warmup: int = 500,
+        n_warmup: int | None = None,
         n_chains: int = 4,
         random_state: Any = None,
     ) -> None:
@@ -116,7 +119,7 @@ class _FixedStructure(BayesianGDA):
         unlabeled: Any = None,
         inference: str = "auto",
         n_draws: int = 1000,
-        n_warmup: int = 500,
+        n_warmup: int | None = None,
         n_chains: int = 4,
         random_state: Any = None,
     ) -> None:

@@ -65,7 +65,7 @@ class BayesianGMM(Clusterer, Bayesian):
         df: float | str | None = None,
         inference: str = "auto",
         n_draws: int = 1000,
-        n_warmup: int = 500,
+        n_warmup: int | None = None,
         n_chains: int = 4,
         random_state: Any = None,
     ) -> None:

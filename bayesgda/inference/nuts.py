@@ -21,6 +21,7 @@ from bayesgda.core.moments import Moments
 from bayesgda.core.rows import Rows
 from bayesgda.core.threads import map_threads, serial_blas
 from bayesgda.inference.conjugate import Conjugate, Sites
+from bayesgda.inference.metric import Root
 from bayesgda.inference.models import model, with_chart
 from bayesgda.inference.priors import UserPrior
 from bayesgda.inference.target import Chains, Start, Target, batch_size, run_chains
@@ -32,16 +33,12 @@ class Whitening(NamedTuple):
     """The map ``centre + root @ u`` from what NUTS moves to the unconstrained variables."""
 
     centre: Sites
-    root: Array  # (P, P), or (P,) if diagonal
+    root: Root
     chart: Array
 
     def __call__(self, u: Array) -> Sites:
         flat, unravel = ravel_pytree(self.centre)
-        return unravel(flat + _times(self.root, u))
-
-
-def _times(root: Array, vector: Array) -> Array:
-    return root @ vector if root.ndim == 2 else root * vector
+        return unravel(flat + self.root.times(u))
 
 
 def sample(
@@ -84,20 +81,20 @@ def _precondition(target: Target, start: Start) -> Whitening:
                 "The posterior density is zero where sampling would start. Check that the prior"
                 " gives positive-definite covariances and weights that sum to 1."
             )
-        root = _inverse_root(hessian)
+        root = Root.of(hessian)
         if previous - value < 0.5:
             break
 
-        def objective(u: Array, root: Array = root, at: Array = position) -> tuple[float, Array]:
-            value, gradient, _ = _derivatives(*arguments, at + _times(root, u), False)
+        def objective(u: Array, root: Root = root, at: Array = position) -> tuple[float, Array]:
+            value, gradient, _ = _derivatives(*arguments, at + root.times(u), False)
             if not np.isfinite(value + gradient.sum()):
                 return 1e300, np.zeros_like(u)
-            return float(value), _times(root.T, gradient)
+            return float(value), root.transposed().times(gradient)
 
         best = scipy.optimize.minimize(
             objective, np.zeros_like(position), jac=True, method="L-BFGS-B", options={"maxiter": 30}
         )
-        position, previous = position + _times(root, best.x), value
+        position, previous = position + root.times(best.x), value
     parts = np.split(position, np.cumsum([leaf.size for leaf in leaves])[:-1])
     centre = jax.tree.unflatten(
         tree, [p.reshape(leaf.shape) for p, leaf in zip(parts, leaves, strict=True)]
@@ -105,20 +102,11 @@ def _precondition(target: Target, start: Start) -> Whitening:
     if target.estimate_df:  # which the moments say nothing about: it gets a scale of its own
         at = sum(value.size for name, value in centre.items() if name < "df")
         centre["df"] = np.log(target.df)
-        root = np.insert(root, at, 0.0, axis=0)
-        root = np.insert(root, at, 0.0, axis=1) if root.ndim == 2 else root
-        root[(at,) * root.ndim] = 0.3
+        for axis in range(hessian.ndim):
+            hessian = np.insert(hessian, at, 0.0, axis=axis)
+        hessian[(at,) * hessian.ndim] = 10.0
+        root = Root.of(hessian)
     return Whitening(centre, root, chart)
-
-
-def _inverse_root(hessian: Array) -> Array:
-    """Return R with ``R R' = |H|^-1``, whatever the variables' units."""
-    curvature = np.abs(np.nan_to_num(hessian if hessian.ndim == 1 else hessian.diagonal()))
-    scales = np.where(curvature > 0, curvature, 1.0) ** -0.5
-    if hessian.ndim == 1:
-        return scales
-    values, vectors = np.linalg.eigh(np.nan_to_num(hessian) * scales * scales[:, None])
-    return scales[:, None] * vectors / np.sqrt(np.maximum(np.abs(values), 1e-6))
 
 
 @on_host
@@ -169,13 +157,16 @@ def _kernel(
     def potential(u: Array) -> Array:
         return _potential(target, whitening, u)
 
+    is_conjugate = isinstance(target.prior, Conjugate)
     initialise, step = hmc(potential, algo="NUTS")
     first, second = jax.random.split(jax.random.key(seed, impl="philox4x32"))
     state = initialise(
-        0.5 * jax.random.normal(first, whitening.root.shape[:1]),
+        0.5 * jax.random.normal(first, whitening.root.places.shape),
         n_warmup,
         step_size=0.3,
-        target_accept_prob=0.85 if isinstance(target.prior, Conjugate) else 0.93,
+        # Here the Hessian is of the whole posterior, and estimating scales would only add noise.
+        adapt_mass_matrix=not (is_conjugate and isinstance(target.evidence, Moments)),
+        target_accept_prob=0.85 if is_conjugate else 0.93,
         rng_key=second,
     )
     return state, step

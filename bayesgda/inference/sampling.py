@@ -37,7 +37,7 @@ class Plan(NamedTuple):
     method: str  # "exact", "gibbs" or "nuts"
     n_chains: int
     n_draws: int
-    n_warmup: int
+    n_warmup: int | None
     seed: int
 
 
@@ -83,7 +83,10 @@ class _Sampler:
     def run(self, candidate: int, priors: list[Prior], picks: Array, thin: int) -> Chains:
         plan, target = self.plan, replace(self.target, prior=priors[candidate])
         n_draws = int((picks == candidate).sum(1).max())
-        n_warmup = min(plan.n_warmup, max(150, plan.n_warmup // len(priors)))
+        is_exact = isinstance(target.evidence, Moments) and isinstance(target.prior, Conjugate)
+        n_warmup = plan.n_warmup
+        if n_warmup is None:
+            n_warmup = 150 if is_exact or len(priors) > 1 else 500
         seeds = self.rng.integers(2**62, size=plan.n_chains)
         if plan.method == "nuts":
             from bayesgda.inference import nuts
