@@ -77,10 +77,9 @@ class Bayesian(MixtureEstimator):
                 " posterior. Raise n_warmup, tighten the prior, or write it in non-centred form."
             )
         if not self._posterior_.is_exact and self._posterior_.sizes is None:
-            counts = n_rows * chains.draws.weights if chains.counts is None else chains.counts
             is_latent = np.bincount(self._owners)[self._owners] > 1
             is_latent |= not hasattr(self, "classes_")
-            if (empty := np.flatnonzero(((counts < 0.5).mean((0, 1)) > 0.1) & is_latent)).size:
+            if (empty := np.flatnonzero(self._posterior_.often_empty(n_rows) & is_latent)).size:
                 problems.append(
                     f"Components {[self._component_names[k] for k in empty]} are often empty, and"
                     " then only repeat the prior. Use fewer, or let BayesianGMM('auto') count them."

@@ -101,6 +101,17 @@ class Posterior:
         """Return the parameters' draws, with leading axes (chain, draw)."""
         return self.sampled().draws
 
+    def often_empty(self, n_rows: float) -> Array:
+        """Mark the components, (K,), that some chain keeps finding without rows."""
+        chains = self.sampled()
+        if chains.counts is not None:
+            return ((chains.counts < 0.5).mean(1) > 0.05).any(0)
+        # With the labels summed out, the weights less their prior pseudo-rows tell the same.
+        pseudo_rows = getattr(self.priors[0], "concentration", np.ones(chains.draws.n_components))
+        return (chains.draws.weights.mean(1) * (n_rows + pseudo_rows.sum()) - pseudo_rows < 1).any(
+            0
+        )
+
     def few_draws(self, n: int) -> Mixture:
         """Return `n` draws on one leading axis, without making all of them."""
         draws = spread_out(self.sampled((1, n)).draws, n)

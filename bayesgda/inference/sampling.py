@@ -107,7 +107,7 @@ class _Sampler:
         if not self.states or checks is None or checks.is_mixed or n_kept < 2000:
             return False
         cost = gibbs.sweep_cost(self.target, next(iter(self.states.values()))[0])
-        return 4 * thin * n_kept * cost < _PATIENCE and not (checks.separate_modes and thin > 1)
+        return 4 * thin * n_kept * cost < _PATIENCE and not (checks.r_hat > 1.2 and thin > 1)
 
 
 def _conclude(base: Posterior, target: Target, runs: dict[int, Chains], picks: Array) -> Posterior:
