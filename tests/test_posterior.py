@@ -102,8 +102,11 @@ def test_short_chains_give_one_warning():
 
 
 def test_empty_components_are_reported():
+    X, model = two(75, 4, gap=12)[0], bg.BayesianGMM(3, n_draws=300, random_state=0)
+    with pytest.warns(bg.SamplingWarning, match="fewer components|number of components"):
+        model.fit(X)  # the default prior fills the spare component, differently in each chain
     with pytest.warns(bg.SamplingWarning, match="often empty"):
-        bg.BayesianGMM(3, n_draws=300, random_state=0).fit(two(75, 4, gap=12)[0])
+        model.set_params(prior=bg.NormalInverseWishart()).fit(X)
 
 
 def test_the_number_of_galaxy_groups_matches_richardson_and_green():

@@ -69,7 +69,7 @@ class Bayesian(MixtureEstimator):
             problems.append(
                 f"The chains have not mixed: R-hat is {checks.r_hat:.3f} (it should be under"
                 f" {MAX_R_HAT}) and the effective sample size {checks.ess:.0f} (over {MIN_ESS})."
-                " Raise n_draws, or simplify the model."
+                " Raise n_draws, or simplify the model: fewer components, or another structure."
             )
         if checks.n_divergent:
             problems.append(

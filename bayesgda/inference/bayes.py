@@ -67,11 +67,11 @@ class ChosenPrior(NamedTuple):
 def choose_prior(prior: Any, model: Model, context: Context, rows: Chunk | None) -> ChosenPrior:
     """Fill in the user's prior, or the default. `rows` are needed only to learn one."""
     structure, (K, d) = model.structure, (model.n_components, len(context.floor))
-    if prior is None and not model.is_plain_classifier:
+    if prior is None and not model.is_plain_classifier and model.log_size_prior is None:
         prior = _mixture_default(model, context)
     if prior is None and structure.is_conjugate:
         prior = NormalInverseWishart()
-        if (not structure.is_diagonal or d == 1) and rows is not None:
+        if model.is_plain_classifier and (not structure.is_diagonal or d == 1) and rows is not None:
             prior = _learn(rows, context)
     prior = StructuredPrior() if prior is None else prior
     if isinstance(prior, LearnedPrior):
@@ -96,12 +96,10 @@ def choose_prior(prior: Any, model: Model, context: Context, rows: Chunk | None)
 
 
 def _mixture_default(model: Model, context: Context) -> Any:
-    """A vaguer mean would charge so much for each component that real ones were left empty."""
+    """For a given number of components, of which a vaguer prior would leave real ones empty."""
     strength = 0.5 * float((context.variances / context.moments.overall()[1]).min())
     family = NormalInverseWishart if model.structure.is_conjugate else StructuredPrior
-    return family(
-        mean_strength=strength, concentration=4.0 if model.log_size_prior is None else 1.0
-    )
+    return family(mean_strength=strength, concentration=4.0)
 
 
 def _learn(rows: Chunk, context: Context) -> LearnedPrior:
