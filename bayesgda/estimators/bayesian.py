@@ -1,6 +1,5 @@
 """What the Bayesian estimators share: running inference, warning about it, and reporting it."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ from scipy.special import entr
 from bayesgda.core.arrays import Array
 from bayesgda.core.mixture import Mixture
 from bayesgda.estimators.base import MixtureEstimator
-from bayesgda.estimators.errors import SamplingWarning
+from bayesgda.estimators.errors import SamplingWarning, warn
 from bayesgda.estimators.options import require_between, require_choice, require_count
 from bayesgda.estimators.tables import row_index
 from bayesgda.inference.bayes import ChosenPrior, Model
@@ -51,7 +50,7 @@ class Bayesian(MixtureEstimator):
         self.diagnostics_ = posterior.diagnostics
         self._set_mixture(posterior.mean(), owners, posterior.predictive())
         if problems := self._problems(n_rows):
-            warnings.warn(" ".join(problems), SamplingWarning, stacklevel=5)
+            warn(" ".join(problems), SamplingWarning)
 
     def _problems(self, n_rows: float) -> list[str]:
         """Say, in words, each reason not to trust the draws and what to do about it."""

@@ -1,6 +1,5 @@
 """What the maximum-likelihood estimators share: information criteria, and reporting on EM."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ from sklearn.exceptions import ConvergenceWarning
 from bayesgda.core.arrays import Array
 from bayesgda.core.mixture import Mixture
 from bayesgda.estimators.base import MixtureEstimator
-from bayesgda.estimators.errors import DegenerateFitError
+from bayesgda.estimators.errors import DegenerateFitError, warn
 from bayesgda.estimators.labels import read_weights
 from bayesgda.inference.fitting import Fit
 from bayesgda.inference.prediction import Predictor
@@ -45,10 +44,10 @@ class MaximumLikelihood(MixtureEstimator):
         fit = fits[0]
         if flaw:
             message = f"In the only fit found, {flaw.reason}, perhaps by chance. {remedy}"
-            warnings.warn(message, ConvergenceWarning, stacklevel=4)
+            warn(message, ConvergenceWarning)
         elif not fit.converged and tol > 0:
             message = f"EM had not converged after {fit.n_iter} passes; raise max_iter."
-            warnings.warn(message, ConvergenceWarning, stacklevel=4)
+            warn(message, ConvergenceWarning)
         self._set_estimate(fit.mixture, owners, fit.log_likelihood, fit.n_iter, fit.converged)
 
     def bic(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:

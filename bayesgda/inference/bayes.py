@@ -97,9 +97,9 @@ def choose_prior(prior: Any, model: Model, context: Context, rows: Chunk | None)
 
 def _mixture_default(model: Model, context: Context) -> Any:
     """For a given number of components, of which a vaguer prior would leave real ones empty."""
-    strength = 0.5 * float((context.variances / context.moments.overall()[1]).min())
+    strength = 0.2 * float((context.variances / context.moments.overall()[1]).min())
     family = NormalInverseWishart if model.structure.is_conjugate else StructuredPrior
-    return family(mean_strength=strength, concentration=4.0)
+    return family(mean_strength=strength, concentration=2.0)
 
 
 def _learn(rows: Chunk, context: Context) -> LearnedPrior:

@@ -36,7 +36,8 @@ def score_models(models: Mapping[Any, Any], X: Any, y: Any) -> pd.DataFrame:
     """
     rows = []
     for model in models.values():
-        log_proba = np.asarray(model.predict_log_proba(X))
+        with np.errstate(divide="ignore"):  # others take the log of a probability rounded to 0
+            log_proba = np.asarray(model.predict_log_proba(X))
         truth = read_truth(y, len(log_proba), model.classes_, getattr(model, "unlabeled", None))
         rows.append(score(log_proba[truth >= 0], truth[truth >= 0])[1])
     return pd.DataFrame(rows, pd.Index(list(models), name="model", tupleize_cols=False))
