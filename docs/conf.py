@@ -9,6 +9,7 @@ myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 2
 nb_execution_mode = "off"  # `make notebooks` runs them
 napoleon_use_ivar = True
+strip_signature_backslash = True  # keeps the underscore that ends a fitted attribute
 napoleon_use_rtype = False
 autodoc_typehints = "none"
 autodoc_default_options = {

@@ -25,7 +25,7 @@ class Outcomes(NamedTuple):
     def calibration(self, n_bins: int = N_BINS) -> pd.DataFrame:
         """Return ``confidence``, ``accuracy`` and ``n_rows`` for each occupied, equal-width bin."""
         edges = np.arange(n_bins + 1) / n_bins
-        bins = edges[1:-1].searchsorted(self.confidence)
+        bins: Array = edges[1:-1].searchsorted(self.confidence)
         occupied, bins, sizes = np.unique(bins, return_inverse=True, return_counts=True)
         table = {
             "confidence": np.bincount(bins, self.confidence) / sizes,
