@@ -16,7 +16,7 @@ def read_numbers(value: Any, name: str) -> Array:
     """Convert an argument to float64, with NaN where it is masked."""
     try:
         if isinstance(value, np.ma.MaskedArray):
-            return value.astype(np.float64).filled(np.nan)
+            return np.ma.filled(value.astype(np.float64), np.nan)
         return np.asarray(value, dtype=np.float64)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must hold numbers: {error}.") from None

@@ -47,7 +47,7 @@ class Floors(NamedTuple):
         its whole probability.
         """
         variances = safe_divide(groups.squares, groups.counts[:, None])
-        marginal = np.minimum(steps**2 / (2 * math.pi * math.e), variances.min(0) / 4)
+        marginal = np.minimum(steps**2 / (2 * math.pi * math.exp(1)), variances.min(0) / 4)
         conditional = marginal
         if not groups.is_diagonal:
             correlations = safe_divide(groups.scatters, groups.outer(np.sqrt(groups.squares)))

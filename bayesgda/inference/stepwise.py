@@ -96,7 +96,7 @@ def best_regression(moments: Moments, target: int, offered: list[int]) -> tuple[
         cross = correlations[some, target]
         slopes = np.linalg.lstsq(correlations[np.ix_(some, some)], cross)[0]
         variance = max(1 - cross @ slopes, SINGULAR) * squares[target] / n
-        return penalised("bic", -n / 2 * np.log(2 * np.pi * np.e * variance), len(some) + 2, n)
+        return penalised("bic", -n / 2 * np.log(2 * np.pi * np.exp(1) * variance), len(some) + 2, n)
 
     def descend(best: Columns) -> Columns:
         while (step := min([best, *(best ^ {j} for j in offered)], key=bic)) != best:
