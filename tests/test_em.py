@@ -102,7 +102,7 @@ def test_search_finds_one_gaussian(d, rounded):
 
 def test_searches_folds_and_tolerances_share_programs():
     X = load("iris")[0]
-    programs = em.run.__wrapped__._cache_size
+    programs = em.run_batch.__wrapped__._cache_size
     before = programs()
     bg.GMMSearch(random_state=0).fit(X)
     after = programs()

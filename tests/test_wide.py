@@ -1,5 +1,7 @@
 """Many features, where factorisations go in pieces and products in panels."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -17,10 +19,8 @@ def test_large_stacks_never_reach_lapack_whole():
     matrices = roots @ roots.mT
     with jax.enable_x64(True):
         assert_allclose(jax.jit(cholesky)(matrices), np.linalg.cholesky(matrices), atol=1e-10)
-        calls = str(jax.make_jaxpr(cholesky)(matrices)).splitlines()
-    assert [line.split()[0].split(":")[1] for line in calls if "= cholesky" in line] == [
-        "f64[1,40,40]"
-    ]
+        program = jax.jit(cholesky).trace(matrices).lower(lowering_platforms=("cpu",)).as_text()
+    assert re.findall(r"potrf.*?: \(tensor<(\w+)>", program) == ["1x40x40xf64"]
 
 
 @pytest.mark.parametrize("n", [300, 5000])

@@ -4,10 +4,8 @@ Throughout the core a covariance, a scatter or a Cholesky factor has shape (...,
 when it is diagonal, so that diagonal structures cost O(d).
 """
 
-from collections.abc import Callable
-from functools import wraps
 from types import ModuleType
-from typing import Any, ParamSpec, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +14,6 @@ import numpy as np
 import scipy.special
 
 Array: TypeAlias = Any  # a NumPy array, a JAX array or a tracer
-P = ParamSpec("P")
 T = TypeVar("T")
 
 MEMORY_LIMIT = 8 * 2**30  # bytes in one array of parameters or draws
@@ -40,17 +37,6 @@ def as_array(value: Any) -> Array:
         return np.asarray(value, dtype=np.float64)
     except jax.errors.TracerArrayConversionError:
         return jnp.asarray(value)
-
-
-def on_host(function: Callable[P, T]) -> Callable[P, T]:
-    """Run JAX code in float64, in this thread only, and bring its results back to NumPy."""
-
-    @wraps(function)
-    def scoped(*args: P.args, **kwargs: P.kwargs) -> T:
-        with jax.enable_x64(True):
-            return jax.tree.map(np.asarray, function(*args, **kwargs))
-
-    return scoped
 
 
 def stack(trees: list[T]) -> T:

@@ -1,14 +1,17 @@
 """Gaussian and Student-t densities of a block of rows, stored (d, rows), with or without gaps."""
 
 import math
+from itertools import pairwise
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from bayesgda.core.arrays import Array, diagonal, embed, namespace, special
 from bayesgda.core.linalg import cholesky, invert_lower
 
-_PANEL = 30
+_PANEL = 16
 _UNROLLED_WIDTH = 10  # up to this many gaps a row, elimination across rows beats LAPACK per row
 
 
@@ -66,6 +69,7 @@ class Density(NamedTuple):
     centre: Array  # (d,) rows are measured from here, so that a large offset costs no digits
     offsets: Array  # (K, d) whitened means, from the centre
     log_pivots: Array  # (K, d) logs of the diagonals of `whiten`
+    panels: tuple[Array, ...]  # runs of the rows of ``[-offsets, whiten]``, less trailing zeros
 
     @classmethod
     def of(cls, weights: Array, means: Array, factor: Array, df: Array = None) -> "Density":
@@ -74,12 +78,15 @@ class Density(NamedTuple):
         centre = weights @ means / weights.sum()
         if factor.ndim == 2:
             whiten = pivots = 1 / factor
-            offsets = whiten * (means - centre)
+            offsets, panels = whiten * (means - centre), ()
         else:
             whiten = invert_lower(factor)
             pivots, offsets = diagonal(whiten), (whiten * (means - centre)[:, None]).sum(-1)
+            affine = xp.concatenate([-offsets[..., None], whiten], axis=-1)
+            edges = panel_edges(means.shape[1])
+            panels = tuple(affine[:, a:b, : b + 1].reshape(-1, b + 1) for a, b in edges)
         with np.errstate(divide="ignore"):
-            return cls(xp.log(weights), means, whiten, df, centre, offsets, xp.log(pivots))
+            return cls(xp.log(weights), means, whiten, df, centre, offsets, xp.log(pivots), panels)
 
     @property
     def is_diagonal(self) -> bool:
@@ -102,16 +109,13 @@ class Density(NamedTuple):
 
     def distances(self, x: Array) -> Array:
         """Return the squared Mahalanobis distances of complete rows, (K, B)."""
-        d = len(x)
-        if self.is_diagonal or d < 2 * _PANEL:
+        if self.is_diagonal or (len(self.panels) == 1 and namespace(x, self.means) is not np):
             return _sum_squares(self.standardise(x))
-        # Taking the triangular factors in panels skips most of their zeros.
-        x, total = x - self.centre[:, None], 0.0
-        for rows in panels(d):
-            z = self.whiten[:, rows, : rows.stop].reshape(-1, rows.stop) @ x[: rows.stop]
-            z = z.reshape(len(self.means), -1, x.shape[1])
-            z -= self.offsets[:, rows, None]
-            total += _sum_squares(z)
+        # The ones bring the offsets into the products, where a compiler is not there to fuse them.
+        x, total = with_ones(x, self.centre[:, None]), 0.0
+        for panel in self.panels:
+            z = panel @ x[: panel.shape[1]]
+            total += _sum_squares(z.reshape(len(self.means), -1, x.shape[1]))
         return total
 
     def log_joint(self, distances: Array, n_observed: Array, log_scale: Array = 0.0) -> Array:
@@ -164,10 +168,22 @@ class Density(NamedTuple):
         return gaps, xp.log(root.diagonal(axis1=1, axis2=2)).sum(-1)
 
 
-def panels(d: int) -> list[slice]:
+def with_ones(x: Array, origin: Array = 0.0) -> Array:
+    """Return ``x - origin``, (d, B), under a row of ones."""
+    xp = namespace(x, origin)
+    if xp is not np:
+        return xp.concatenate([xp.ones_like(x[:1]), x - origin])
+    # Wide rows are quicker to leave as they lie in memory, and narrow ones to turn.
+    out = np.empty_like(x, shape=(len(x) + 1, x.shape[1]), order="K" if len(x) > 24 else "C")
+    out[0] = 1
+    np.subtract(x, origin, out=out[1:])
+    return out
+
+
+def panel_edges(d: int) -> list[tuple[int, int]]:
     """Split d columns into a few runs, for products of which only a triangle is needed."""
-    edges = np.linspace(0, d, int(np.clip(d // _PANEL, 1, 6)) + 1).astype(int).tolist()
-    return list(map(slice, edges[:-1], edges[1:]))
+    n_panels = min(max(d // _PANEL, 1), 8)
+    return list(pairwise(d * i // n_panels for i in range(n_panels + 1)))
 
 
 def _sum_squares(z: Array) -> Array:
@@ -202,7 +218,14 @@ def normalise(log_joint: Array) -> tuple[Array, Array]:
     top = log_joint.max(0)
     relative = xp.exp(log_joint - top)
     total = relative.sum(0)
-    return relative / total, top + xp.log(total)
+    return relative / total, top + (np.log(total) if xp is np else _moderate_log(total))
+
+
+def _moderate_log(values: Array) -> Array:
+    """Refine a float32 log, as XLA takes float64 logs one at a time but has a vectorised exp."""
+    rough = jax.lax.stop_gradient(jnp.log(values.astype(jnp.float32)).astype(values.dtype))
+    error = values * jnp.exp(-rough) - 1
+    return rough + error * (1 - error * (1 / 2 - error / 3))
 
 
 def log_normalise(log_joint: Array) -> Array:

@@ -23,13 +23,16 @@ def each_matrix(function: Callable[..., Array], *stacks: Array, effort: int = 1)
     """
     leading, d = stacks[0].shape[:-2], stacks[0].shape[-1]
     size = max(_INLINE_FLOPS // (effort * d**3 + 1), 1)
-    if math.prod(leading) <= size or jax.default_backend() != "cpu":
+    if math.prod(leading) <= size:
         return function(*stacks)
-    flat = [stack.reshape(-1, *stack.shape[len(leading) :]) for stack in stacks]
-    size = next(n for n in range(size, 0, -1) if len(flat[0]) % n == 0)  # leaves no odd piece
-    pieces = [stack.reshape(-1, size, *stack.shape[1:]) for stack in flat]
-    result = jax.lax.map(lambda piece: function(*piece), pieces)
-    return result.reshape(*leading, *result.shape[2:])
+    size = next(n for n in range(size, 0, -1) if math.prod(leading) % n == 0)  # leaves no odd piece
+
+    def in_pieces(*stacks: Array) -> Array:
+        pieces = [stack.reshape(-1, size, *stack.shape[len(leading) :]) for stack in stacks]
+        result = jax.lax.map(lambda piece: function(*piece), pieces)
+        return result.reshape(*leading, *result.shape[2:])
+
+    return jax.lax.platform_dependent(*stacks, cpu=in_pieces, default=function)
 
 
 def cholesky(matrices: Array) -> Array:

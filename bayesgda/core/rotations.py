@@ -34,7 +34,8 @@ def sweep(axes: Array, scatters: Array, angles: Angles) -> tuple[Array, Array]:
         def rotate(matrices: Array) -> Array:
             return cos * matrices + sin * matrices[:, partners]
 
-        return rotate(rows), rotate(rotate(projected).mT)
+        # As a loop, the two sides cannot be fused into one that gathers every entry four times.
+        return rotate(rows), jax.lax.fori_loop(0, 2, lambda _, side: rotate(side.mT), projected)
 
     # Axes are held as rows meanwhile, which are much quicker to gather than columns.
     rows, projected = jax.lax.fori_loop(0, d, turn, (axes.mT, axes.mT @ scatters @ axes))

@@ -39,8 +39,8 @@ def map_scores(density: Density, X: Array, reduce: Callable[[Scores], Array]) ->
 
 def score_rows(density: Density, X: Array) -> Scores:
     """Score a block of rows (B, d); `gaps` is left out, as the rows are taken in groups."""
-    x = np.ascontiguousarray(X.T, dtype=np.float64)
-    if not np.isnan(x.sum()):
+    x = np.asarray(X.T, np.float64, order="C" if density.is_diagonal else "K")
+    if not np.isnan(x.min(initial=0.0)):
         return density.score(x)
     widths = np.isnan(x).sum(0)
     log_joint, distances = np.empty((2, len(density.means), len(X)))

@@ -89,17 +89,21 @@ class Structure(NamedTuple):
             return 1
         return n_features + 1 if not self.is_diagonal and "V" in self[1:] else 2
 
-    def n_parameters(self, n_components: int, n_features: int) -> int:
-        """Count the free weights, means and covariance parameters."""
+    def n_parameters(self, n_components: int, n_features: int, df: object = None) -> int:
+        """Count the free weights, means and covariance parameters, and `df` if it is "auto"."""
         d, copies = n_features, {"I": 0, "E": 1, "V": n_components}
         sizes = 1, d - 1, d * (d - 1) // 2
         covariance = sum(copies[rule] * size for rule, size in zip(self, sizes, strict=True))
-        return n_components - 1 + n_components * d + covariance
+        return n_components - 1 + n_components * d + covariance + (df == "auto")
+
+    @property
+    def flags(self) -> tuple[bool, bool, bool]:
+        """Whether volumes are equal, shapes are equal, and shapes are spherical."""
+        return self.volume == "E", self.shape == "E", self.shape == "I"
 
     def rule(self) -> "Rule":
         """Return the structure as compiled code takes it."""
-        flags = self.volume == "E", self.shape == "E", self.shape == "I"
-        return Rule(self.axes, np.array(flags))
+        return Rule(self.axes, np.array(self.flags))
 
 
 @jax.tree_util.register_dataclass
@@ -108,7 +112,7 @@ class Rule:
     """A structure whose volume and shape rules are values, so 14 structures need 4 programs."""
 
     axes: str = field(metadata={"static": True})
-    flags: Array  # equal volumes, equal shapes, spherical
+    flags: Array  # (3,) as in `Structure.flags`
 
 
 class Frame(NamedTuple):
@@ -141,24 +145,31 @@ def update(rule: Rule, moments: Moments, frame: Frame) -> tuple[Array, Frame]:
         moments.scatters.sum(0) / counts.sum(),
     )
 
-    def pool_shapes(spreads: Array) -> Array:
-        weights = (shares / frame.volumes).reshape(-1, *[1] * (spreads.ndim - 1))
-        return jnp.where(equal_shapes, (weights * spreads).sum(0), spreads)
-
     def pool_volumes(volumes: Array) -> Array:
         return jnp.where(equal_volumes, (shares * volumes).sum(), volumes)
 
     def fit_variances(spreads: Array) -> tuple[Array, Array]:
-        shapes = jnp.where(spherical, 1.0, pool_shapes(spreads))
+        pooled = ((shares / frame.volumes)[:, None] * spreads).sum(0)
+        shapes = jnp.where(spherical, 1.0, jnp.where(equal_shapes, pooled, spreads))
         shapes /= _geometric_mean(shapes)
         volumes = pool_volumes((spreads / shapes).mean(-1))
         return volumes, volumes[:, None] * shapes
 
+    def own_forms() -> tuple[Array, Array]:
+        factors = cholesky(covariances)
+        sizes = _geometric_mean(diagonal(factors))
+        return sizes[:, 0] ** 2, factors / sizes[..., None]
+
+    def shared_form() -> tuple[Array, Array]:
+        form = cholesky(jnp.tensordot(shares / frame.volumes, covariances, 1))
+        form /= _geometric_mean(diagonal(form))
+        whiten = invert_lower(form)
+        volumes = (whiten.T @ whiten * covariances).sum(-1).mean(-1)
+        return volumes, jnp.broadcast_to(form, covariances.shape)
+
     if rule.axes == "implicit":
-        forms = cholesky(pool_shapes(covariances))
-        forms /= _geometric_mean(diagonal(forms))[..., None]
-        whiten = invert_lower(forms)
-        volumes = pool_volumes(((whiten @ covariances) * whiten).sum(-1).mean(-1))
+        volumes, forms = jax.lax.cond(equal_shapes, shared_form, own_forms)
+        volumes = pool_volumes(volumes)
         return jnp.sqrt(volumes)[:, None, None] * forms, Frame(volumes, None)
     if rule.axes == "columns":
         volumes, variances = fit_variances(covariances)

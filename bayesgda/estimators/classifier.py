@@ -14,6 +14,7 @@ from bayesgda.estimators.errors import DegenerateFitError
 from bayesgda.estimators.labels import (
     as_labels,
     by_class,
+    encode_labels,
     join_labels,
     positions,
     read_labels,
@@ -196,11 +197,7 @@ class Classifier(ClassifierMixin, MixtureEstimator):
         return super()._rule.with_prior(self._checked_class_prior())
 
     def _encode(self, y: Any, n_rows: int) -> Array:
-        present, codes = read_labels(y, n_rows, self.unlabeled)
-        known = positions(present, self.classes_)
-        if (known < 0).any():
-            raise ValueError(f"y has labels that the fit never saw: {present[known < 0].tolist()}.")
-        return np.append(known, -1)[codes]
+        return encode_labels(y, n_rows, self.classes_, self.unlabeled)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the share of the labelled rows that are classified correctly."""

@@ -14,8 +14,10 @@ from bayesgda.estimators.errors import DegenerateFitError
 from bayesgda.estimators.likelihood import MaximumLikelihood
 from bayesgda.estimators.options import require_between, require_choice, require_count
 from bayesgda.inference.dataset import Dataset
-from bayesgda.inference.fitting import TOL, Problem, explore, slots_for
+from bayesgda.inference.fitting import explore
 from bayesgda.inference.prediction import Predictor
+from bayesgda.inference.problem import Problem, slots_for
+from bayesgda.inference.runs import TOL
 from bayesgda.inference.supervised import Deficiency, find_deficiency, log_likelihood, maximise
 
 

@@ -15,9 +15,9 @@ from bayesgda.estimators.errors import DegenerateFitError
 from bayesgda.estimators.options import require_choice, require_count
 from bayesgda.estimators.search import ModelSearch, read_sizes, read_structures
 from bayesgda.inference.dataset import Dataset
-from bayesgda.inference.fitting import Fit
 from bayesgda.inference.leave_one_out import deal, scorable
 from bayesgda.inference.progress import progress_bar
+from bayesgda.inference.runs import Fit
 from bayesgda.inference.search import least_rows, penalised
 
 Candidate = tuple[str, tuple[int, ...]]  # a structure, and the subclasses of each class

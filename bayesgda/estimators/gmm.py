@@ -12,7 +12,9 @@ from bayesgda.estimators.errors import DegenerateFitError
 from bayesgda.estimators.likelihood import MaximumLikelihood
 from bayesgda.estimators.options import require_between, require_choice, require_count
 from bayesgda.inference.dataset import Dataset
-from bayesgda.inference.fitting import MAX_ITER, TOL, Fit, Problem, explore, slots_for
+from bayesgda.inference.fitting import explore
+from bayesgda.inference.problem import Problem, slots_for
+from bayesgda.inference.runs import MAX_ITER, TOL, Fit, Job, run_jobs
 from bayesgda.inference.starts import METHODS
 from bayesgda.inference.supervised import find_deficiency, maximise
 
@@ -106,8 +108,8 @@ class GMM(Clusterer, MaximumLikelihood):
             start, frame = self._given_start(data), None
             if not structure.is_closed_form and not find_deficiency(structure, start):
                 frame = maximise(structure, start).frame
-            fit = problem.run(structure, start, max_iter, tol, frame=frame, faithful=True)
-            return self._adopt([fit], np.arange(K), _REMEDY, tol)
+            job = Job(structure, start, max_iter, tol, frame=frame, faithful=True)
+            return self._adopt(run_jobs(problem, [job]), np.arange(K), _REMEDY, tol)
         method = require_choice(self.init, "init", ("auto", *METHODS))
         rng = np.random.default_rng(self.random_state)
         fits = explore(
@@ -149,5 +151,6 @@ class GMM(Clusterer, MaximumLikelihood):
         if init.means.shape != (K, data.n_features):
             raise ValueError(f"init is {init}, but needs {K} components and d={data.n_features}.")
         counts = data.total_weight * init.weights
-        start = Moments(counts, init.means, counts[:, None, None] * init.covariances, counts)
-        return start.as_diagonal(is_diagonal)
+        covariances = init.variances if is_diagonal else init.covariances
+        start = Moments(counts, init.means, covariances, counts)
+        return start._replace(scatters=start.expand(counts) * covariances)

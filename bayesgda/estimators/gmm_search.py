@@ -12,7 +12,7 @@ from bayesgda.estimators.errors import DegenerateFitError
 from bayesgda.estimators.gmm import GMM
 from bayesgda.estimators.options import require_choice
 from bayesgda.estimators.search import ModelSearch, read_sizes, read_structures
-from bayesgda.inference.fitting import SLOTS, Problem
+from bayesgda.inference.problem import SLOTS, Problem
 from bayesgda.inference.search import CRITERIA, Search
 
 
@@ -104,9 +104,7 @@ class GMMSearch(ModelSearch):
             fit = search.fits[fitted] if fitted in places else None
             if fit is not None:
                 record |= {**search.criteria(fit), "log_likelihood": fit.log_likelihood}
-            record["n_parameters"] = structure.n_parameters(size, data.n_features) + (
-                self.df == "auto"
-            )
+            record["n_parameters"] = structure.n_parameters(size, data.n_features, self.df)
             record["converged"] = fit is not None and fit.converged
             records.append({**record, "excluded": search.excluded.get(fitted)})
         self.results_ = pd.DataFrame(records)

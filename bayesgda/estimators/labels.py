@@ -97,6 +97,15 @@ def read_labels(
     return classes, np.append(positions(values, classes), -1)[codes]
 
 
+def encode_labels(y: Any, n_rows: int, classes: Array, unlabeled: Any) -> Array:
+    """Return each row's position among a fit's `classes`, or -1 if it is unlabelled."""
+    present, codes = read_labels(y, n_rows, unlabeled)
+    known = positions(present, classes)
+    if (known < 0).any():
+        raise ValueError(f"y has labels that the fit never saw: {present[known < 0].tolist()}.")
+    return np.append(known, -1)[codes]
+
+
 def _as_numeric(values: Array) -> Array:
     is_boxed = values.dtype == object and all(
         type(v) in (bool, int, float) or isinstance(v, np.number | np.bool_) for v in values

@@ -10,8 +10,8 @@ from bayesgda.core.mixture import Mixture
 from bayesgda.estimators.base import MixtureEstimator
 from bayesgda.estimators.errors import DegenerateFitError, warn
 from bayesgda.estimators.labels import read_weights
-from bayesgda.inference.fitting import Fit
 from bayesgda.inference.prediction import Predictor
+from bayesgda.inference.runs import Fit
 from bayesgda.inference.search import penalised
 
 
@@ -27,9 +27,7 @@ class MaximumLikelihood(MixtureEstimator):
             n_iter,
             converged,
         )
-        self.n_parameters_ = self._structure_.n_parameters(*mixture.means.shape) + (
-            self.df == "auto"
-        )
+        self.n_parameters_ = self._structure_.n_parameters(*mixture.means.shape, self.df)
 
     def _adopt(self, fits: list[Fit], owners: Array, remedy: str, tol: float) -> None:
         """Store the best EM run, or say why there is none."""

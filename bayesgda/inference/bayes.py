@@ -12,7 +12,7 @@ from bayesgda.inference import learned
 from bayesgda.inference.conjugate import Conjugate
 from bayesgda.inference.context import Context
 from bayesgda.inference.dataset import Chunk, Dataset
-from bayesgda.inference.fitting import SLOTS, Fit, Problem, explore, slots_for
+from bayesgda.inference.fitting import explore
 from bayesgda.inference.posterior import Posterior
 from bayesgda.inference.priors import (
     HierarchicalPrior,
@@ -21,6 +21,8 @@ from bayesgda.inference.priors import (
     StructuredPrior,
     UserPrior,
 )
+from bayesgda.inference.problem import SLOTS, Problem, slots_for
+from bayesgda.inference.runs import Fit
 from bayesgda.inference.sampling import Plan, infer, is_exchangeable
 from bayesgda.inference.supervised import maximise
 from bayesgda.inference.target import Prior, Start, Target

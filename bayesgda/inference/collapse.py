@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bayesgda.core.arrays import Array, diagonal, safe_divide
+from bayesgda.core.linalg import invert_lower
 from bayesgda.core.mixture import Mixture
 from bayesgda.core.moments import Moments
 from bayesgda.core.structures import Structure
@@ -70,20 +71,25 @@ def find_flaw(
     needed, thinnest = structure.rows_needed(mixture.n_features), int(support.argmin())
     if support[thinnest] < needed - 0.5:
         return Flaw(f"a component has fewer than {needed} distinct rows", True, thinnest)
-    density, variances = mixture.density(), mixture.variances
-    conditional = variances if density.is_diagonal else 1 / (density.whiten**2).sum(-2)
+    variances = conditional = mixture.variances
+    if not mixture.is_diagonal:
+        whiten = invert_lower(mixture.factor)
+        conditional = 1 / (whiten**2).sum(-2)
     narrow = conditional < np.maximum(floors.conditional, SINGULAR * variances)
     narrow |= variances < floors.marginal
     if narrow.any():
         component, column = map(int, np.argwhere(narrow)[0])
         return Flaw("a component sits on tied or rounded values", True, component, column)
-    if structure.is_shared:
+    if structure.is_shared or support[thinnest] >= 2 * needed + 4:
         return None
-    for k in map(int, np.flatnonzero(support < 2 * needed + 4)):
-        pooled = np.tensordot(mixture.weights, mixture.covariances, 1)
-        whiten = np.diag(density.whiten[k]) if density.is_diagonal else density.whiten[k]
-        distances = density.score(mixture.means[k][:, None]).distances[:, 0]
-        isolated = np.delete(distances, k).min(initial=np.inf) > mixture.n_features + 50
-        if np.linalg.eigvalsh(whiten @ pooled @ whiten.T)[-1] > 100 and not isolated:
+    # How much wider the pooled covariance is than each component, in its worst direction.
+    if mixture.is_diagonal:
+        ratios = (mixture.weights @ variances / variances).max(-1)
+    else:
+        pooled = np.einsum("k,kij->ij", mixture.weights, mixture.covariances)
+        ratios = np.linalg.eigvalsh(whiten @ pooled @ whiten.mT)[:, -1]
+    for k in map(int, np.flatnonzero((support < 2 * needed + 4) & (ratios > 100))):
+        distances = mixture.density().distances(mixture.means[k][:, None])[:, 0]
+        if np.delete(distances, k).min(initial=np.inf) <= mixture.n_features + 50:  # not isolated
             return Flaw("a very narrow component rests on a handful of rows", False, k)
     return None

@@ -11,11 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayesgda.core.arrays import Array, choose, diagonal, on_host, safe_divide, special
+from bayesgda.core.arrays import Array, choose, diagonal, safe_divide, special, take
+from bayesgda.core.devices import compiled, on_host, place
 from bayesgda.core.mixture import Mixture
 from bayesgda.core.moments import Moments
-from bayesgda.core.rows import Rows, Tally, tally
+from bayesgda.core.rows import Rows
 from bayesgda.core.structures import Frame, Rule, update
+from bayesgda.core.tally import Tally, tally
 
 RUNNING, CONVERGED, COLLAPSED = range(3)
 DF_RANGE = 1.0, 200.0
@@ -40,6 +42,15 @@ class Settings(NamedTuple):
     tol: Array  # the gain in log-likelihood, per unit of weight, not worth waiting for
     leap_below: Array  # extrapolate only once a step gains less than this, in the same unit
     to_beat: Array  # give up once this log-likelihood is out of reach within `max_iter`
+
+
+class Run(NamedTuple):
+    """One run's inputs."""
+
+    rule: Rule
+    settings: Settings
+    start: Point
+    frame: Frame
 
 
 class Result(NamedTuple):
@@ -168,33 +179,49 @@ def _solve_df(tail: Array) -> Array:
     return jnp.clip(2 * jax.lax.fori_loop(0, 12, refine, 0.5 / tail), *DF_RANGE)
 
 
-@on_host
+def _is_running(settings: Settings, n_iter: Array, status: Array) -> Array:
+    return (status == RUNNING) & (n_iter < settings.max_iter)
+
+
+@compiled
+def run_batch(rows: tuple[Rows, ...], runs: Run, n_runs: Array) -> tuple[Result, Array, Array]:
+    """Make the first `n_runs` of a stack of runs; return their results, passes and statuses.
+
+    A call costs as much as twenty passes over a small table, so short runs share one.
+    """
+
+    def one(index: Array, outcomes: tuple) -> tuple:
+        rule, settings, start, frame = take(runs, index)
+
+        def step(state: State) -> State:
+            mixture, frame = _propose(rule, settings, state)
+            return _advance(settings, state, mixture, frame, tally(rows, mixture, settings.owners))
+
+        last = jax.lax.while_loop(
+            lambda state: _is_running(settings, *state[1:3]), step, _begin(start, frame)
+        )
+        return jax.tree.map(lambda all_, new: all_.at[index].set(new), outcomes, last[:3])
+
+    blank = jax.vmap(lambda run: _begin(run.start, run.frame)[:3])(runs)
+    return jax.lax.fori_loop(0, n_runs, one, blank)
+
+
+_propose_once = jax.jit(_propose)
+
+
 @jax.jit
-def run(
-    rows: tuple[Rows, ...], rule: Rule, settings: Settings, start: Point, frame: Frame
-) -> tuple[Result, Array, Array]:
-    """Run EM on rows held by the device; return the result, the passes made and the status."""
-
-    def step(state: State) -> State:
-        mixture, frame = _propose(rule, settings, state)
-        return _advance(settings, state, mixture, frame, tally(rows, mixture, settings.owners))
-
-    def running(state: State) -> Array:
-        return (state.status == RUNNING) & (state.n_iter < settings.max_iter)
-
-    return jax.lax.while_loop(running, step, _begin(start, frame))[:3]
-
-
-_propose_once, _advance_once = jax.jit(_propose), jax.jit(_advance)
+def _turn(
+    rule: Rule, settings: Settings, state: State, proposal: tuple[Mixture, Frame], seen: Tally
+) -> tuple[State, tuple[Mixture, Frame], Array]:
+    state = _advance(settings, state, *proposal, seen)
+    return state, _propose(rule, settings, state), _is_running(settings, *state[1:3])
 
 
 @on_host
-def run_distributed(
-    visit: Callable[[Mixture], Tally], rule: Rule, settings: Settings, start: Point, frame: Frame
-) -> tuple[Result, Array, Array]:
-    """Take the same steps as `run`, leaving each pass to `visit`: threads, a file or a cluster."""
-    state, (rule, placed) = jax.device_put((_begin(start, frame), (rule, settings)))
-    while int(state.status) == RUNNING and int(state.n_iter) < settings.max_iter:
-        mixture, frame = _propose_once(rule, placed, state)
-        state = _advance_once(placed, state, mixture, frame, visit(mixture))
+def run_distributed(visit: Callable[[Mixture], Tally], run: Run) -> tuple[Result, Array, Array]:
+    """Take the steps of `run_batch`, leaving each pass to `visit`: threads, a GPU or a cluster."""
+    state, rule, settings = place((_begin(run.start, run.frame), run.rule, run.settings))
+    proposal, running = _propose_once(rule, settings, state), run.settings.max_iter > 0
+    while running:
+        state, proposal, running = _turn(rule, settings, state, proposal, visit(proposal[0]))
     return state[:3]

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayesgda.core.arrays import Array, on_host, take
+from bayesgda.core.arrays import Array, take
+from bayesgda.core.devices import compiled, place
 from bayesgda.core.mixture import Mixture
 from bayesgda.core.moments import Moments
 from bayesgda.core.random import Stream, new_key
-from bayesgda.core.rows import Tally, tally
+from bayesgda.core.tally import Tally, tally
 from bayesgda.inference.conjugate import Conjugate, Sites, draw_weights
 from bayesgda.inference.size import can_split, draw_size, split_or_merge
 from bayesgda.inference.target import (
@@ -50,9 +51,8 @@ def sample(
     per_call = int(np.clip(0.5 / (thin * sweep_cost(target, states[0])), 1, size))
     if can_split(target):
         target = replace(target, evidence=(target.evidence[0].joined(),))
-    with jax.enable_x64(True):
-        placed = jax.device_put(target)
-    return run_chains(partial(_advance, placed, thin, size), states, n_warmup, n_draws, per_call)
+    advance = partial(_advance, place(target), thin, size)
+    return run_chains(advance, states, n_warmup, n_draws, per_call)
 
 
 def sweep_cost(target: Target, state: State) -> float:
@@ -116,8 +116,7 @@ def _draw_latent(target: Target, state: State, rng: Stream) -> tuple[Tally, Arra
     return take((seen, options), (jnp.log(rng.random(())) < scores[1] - scores[0]).astype(int))
 
 
-@on_host
-@partial(jax.jit, static_argnums=2)
+@partial(compiled, static_argnums=2)
 def _advance(
     target: Target, thin: Array, size: int, state: State, n: Array
 ) -> tuple[State, Chains]:

@@ -20,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import gammaln
 
+from bayesgda.core.arrays import diagonal
 from bayesgda.core.moments import Moments
 from bayesgda.inference.conjugate import Conjugate
 
@@ -144,7 +145,7 @@ class _Family:
         n_classes, total = len(counts), counts.sum()
         offsets = means - counts @ means / total
         self.counts, self.variances, self.shared = counts, variances, bool(pooling == 1)
-        self.pooling, self.squares = pooling, _diagonal(scatters)
+        self.pooling, self.squares = pooling, diagonal(scatters)
 
         # A vague prior sits on the class's own mean, or distant classes would inflate the scale.
         vague = strength == _VAGUE
@@ -173,7 +174,7 @@ class _Family:
         volume = ((self.squares / variances).mean(1) + 1) / np.maximum(counts, 1)
         self.ridge = volume[:, None] ** (1 - pooling) * self.pseudo_rows
         self.scale_diagonal = (
-            _diagonal(self.scatter)[..., None] + self.target[:, None] * self.ridge[:, None]
+            diagonal(self.scatter)[..., None] + self.target[:, None] * self.ridge[:, None]
         )
 
     def prior(self, stretch: float) -> Conjugate:
@@ -257,7 +258,7 @@ class _Family:
         risk = np.maximum(risk, 2 / max(total - len(counts), 1))
         # Set by simulation: two points have light tails, and a winner's risk is underestimated.
         shortfall = 1.2 * np.sqrt(np.maximum(risk - 0.85 * (2 / self.rows).mean(0), 0.0))
-        from_data = (_diagonal(self.own_scatter)[..., None] / self.scale_diagonal).mean((0, 1))
+        from_data = (diagonal(self.own_scatter)[..., None] / self.scale_diagonal).mean((0, 1))
         change = np.expm1(np.outer(np.minimum(shortfall, 3.0), [-1, 1]))
         return np.clip(1 + change / np.maximum(1 - from_data, 1e-12)[:, None], 0.25, 4.0)
 
@@ -267,7 +268,3 @@ def _log_student(distance: Floats, log_det: Floats, df: Floats, strength: Floats
     widening = 1 + 1 / strength
     normaliser = gammaln((df + 1) / 2) - gammaln((df + 1 - d) / 2) - d / 2 * np.log(widening)
     return normaliser - log_det / 2 - (df + 1) / 2 * np.log1p(distance / widening)
-
-
-def _diagonal(matrices: Floats) -> Floats:
-    return np.diagonal(matrices, axis1=-2, axis2=-1)

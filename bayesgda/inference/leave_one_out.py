@@ -21,8 +21,9 @@ from bayesgda.core.structures import Frame, Structure
 from bayesgda.core.threads import map_threads
 from bayesgda.inference.conjugate import Conjugate
 from bayesgda.inference.dataset import Chunk
-from bayesgda.inference.fitting import Fit, Problem
 from bayesgda.inference.prediction import Predictor
+from bayesgda.inference.problem import Problem
+from bayesgda.inference.runs import Fit, Job, run_jobs
 from bayesgda.inference.supervised import SINGULAR, maximise, maximise_nearby
 
 _CELLS = 2**20  # numbers in a block's largest array
@@ -150,7 +151,7 @@ def refit_nearby(
     log_df = None if mixture.df is None else np.log(mixture.df[0])
     frame = Frame.start(structure, moments)
     start = Fit(structure, mixture, -np.inf, 0, False, None, moments, log_df, frame, counts)
-    fit = problem.run(structure, start)
+    (fit,) = run_jobs(problem, [Job(structure, start)])
     if not np.isfinite(fit.log_likelihood) or (fit.flaw and fit.flaw.fatal):
         return np.full(len(rows.X), np.nan)
     log_joint = Predictor(take(fit.mixture, None)).log_joint(rows.X)

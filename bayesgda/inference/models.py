@@ -9,12 +9,13 @@ import numpyro
 import numpyro.distributions as dist
 from numpyro.infer.util import compute_log_probs
 
-from bayesgda.core.arrays import Array, diagonal, on_host
+from bayesgda.core.arrays import Array, diagonal
+from bayesgda.core.devices import on_host
 from bayesgda.core.linalg import cholesky, each_matrix
 from bayesgda.core.mixture import Mixture
 from bayesgda.core.moments import Moments
 from bayesgda.core.random import new_key
-from bayesgda.core.rows import restrict
+from bayesgda.core.tally import restrict
 from bayesgda.inference.conjugate import Conjugate, Sites, relative_trace
 from bayesgda.inference.hierarchical import Hierarchical
 from bayesgda.inference.priors import UserPrior

@@ -16,7 +16,8 @@ from numpyro.distributions.transforms import biject_to
 from numpyro.infer.hmc import HMCState, hmc
 from numpyro.infer.util import potential_energy
 
-from bayesgda.core.arrays import Array, choose, on_host
+from bayesgda.core.arrays import Array, choose
+from bayesgda.core.devices import on_host, place
 from bayesgda.core.moments import Moments
 from bayesgda.core.rows import Rows
 from bayesgda.core.threads import map_threads, serial_blas
@@ -52,8 +53,8 @@ def sample(
     if not isinstance(target.evidence, Moments):
         target = replace(target, evidence=tuple(map(Rows.joined, target.evidence)))
     size = min(batch_size(*starts[0].moments.means.shape), 100)
+    target, whitenings = place((target, whitenings))
     with jax.enable_x64(True):
-        target, whitenings = jax.device_put((target, whitenings))
         shapes = _fresh.eval_shape(target, n_warmup, whitenings[id(starts[0])], seeds[0])
     blank = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
 

@@ -5,7 +5,7 @@ leader try more: the partitions of their rivals, splits and merges of their neig
 starts. Only the closest are run to full precision.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from itertools import combinations
 
@@ -14,12 +14,13 @@ import numpy as np
 from bayesgda.core.arrays import Array, take
 from bayesgda.core.moments import Moments
 from bayesgda.core.structures import Structure
-from bayesgda.core.threads import map_threads
 from bayesgda.inference.collapse import Flaw
 from bayesgda.inference.dataset import Chunk
-from bayesgda.inference.fitting import MAX_ITER, TOL, Fit, Problem, unique_partitions
+from bayesgda.inference.fitting import unique_partitions
 from bayesgda.inference.prediction import Predictor
+from bayesgda.inference.problem import Problem
 from bayesgda.inference.progress import progress_bar
+from bayesgda.inference.runs import MAX_ITER, TOL, Fit, Job, run_jobs
 from bayesgda.inference.starts import Partitioner, canonical
 
 Candidate = tuple[Structure, int]
@@ -94,8 +95,7 @@ class Search:
         """Return a fit's information criteria; lower is better."""
         sample, total = self.problem.sample, self.problem.data.total_weight
         n = sample.weights.sum() if self._on_sample else total
-        n_parameters = fit.structure.n_parameters(*fit.mixture.means.shape)
-        n_parameters += self.problem.df == "auto"
+        n_parameters = fit.structure.n_parameters(*fit.mixture.means.shape, self.problem.df)
         # A sample's likelihood is scaled up, to be weighed against the penalty of the whole.
         value = fit.log_likelihood * total / n
         values = {name: penalised(name, value, n_parameters, total) for name in names}
@@ -147,39 +147,32 @@ class Search:
     def _try(self, partitions: dict[Candidate, list[Array]], max_iter: int, tol: float) -> None:
         """Make a short run from each partition that a candidate has not yet seen."""
         jobs = []
-        for candidate, options in partitions.items():
-            seen, size = self._seen.setdefault(candidate, set()), candidate[1]
+        for (structure, size), options in partitions.items():
+            seen, to_beat = self._seen.setdefault((structure, size), set()), -np.inf
+            # ICL does not follow the likelihood, so there every trial is seen through.
+            if (structure, size) in self._costs and self.criterion != "icl":
+                to_beat = self.fits[structure, size].log_likelihood
             for labels in unique_partitions(options, size, seen):
                 if (key := labels.tobytes()) not in self._moments:
                     self._moments[key] = self.problem.start(labels, size)
-                jobs.append((candidate, self._moments[key]))
-        for candidate, fit in self._map(jobs, max_iter, tol):
+                jobs.append(Job(structure, self._moments[key], max_iter, tol, to_beat))
+        for candidate, fit in self._run(jobs):
             old = self.fits.get(candidate)
             if old is None or self._standing(fit) < self._standing(old):
                 self._record(candidate, fit)
 
     def _finish(self, candidates: list[Candidate], tol: float, max_iter: int = MAX_ITER) -> None:
-        for candidate, fit in self._map([(c, self.fits[c]) for c in candidates], max_iter, tol):
-            self._record(candidate, fit._replace(converged=fit.converged and tol <= TOL))
+        jobs = [Job(s, self.fits[s, size], max_iter, tol) for s, size in candidates]
+        for candidate, fit in self._run(jobs):
+            self._record(candidate, fit)
 
-    def _map(self, jobs: list, max_iter: int, tol: float) -> list[tuple[Candidate, Fit]]:
-        def run(job: tuple[Candidate, Moments | Fit]) -> tuple[Candidate, Fit]:
-            (structure, size), start = job
-            # ICL does not follow the likelihood, so there every trial is seen through.
-            is_rival = (
-                job[0] in self._costs and self.criterion != "icl" and isinstance(start, Moments)
-            )
-            to_beat = self.fits[job[0]].log_likelihood if is_rival else -np.inf
-            fit = self.problem.run(
-                structure, start, max_iter, tol, on_sample=self._on_sample, to_beat=to_beat
-            )
-            least = least_rows(structure, size, fit.mixture.n_features)
+    def _run(self, jobs: list[Job]) -> Iterator[tuple[Candidate, Fit]]:
+        for job, fit in zip(jobs, run_jobs(self.problem, jobs, self._on_sample), strict=True):
+            least = least_rows(job.structure, *fit.mixture.means.shape)
             if fit.flaw is None and fit.support.min() < least - 0.5:
                 fit = fit._replace(flaw=Flaw(f"a component has fewer than {least} distinct rows"))
-            return job[0], fit._replace(converged=fit.converged and tol <= TOL)
-
-        apply: Callable = map_threads if self._on_sample else map
-        return list(apply(run, jobs))
+            converged = fit.converged and job.tol <= TOL
+            yield (job.structure, job.n_components), fit._replace(converged=converged)
 
     def _standing(self, fit: Fit) -> tuple[int, float]:
         if fit.flaw is not None:

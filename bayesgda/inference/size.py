@@ -9,7 +9,7 @@ from bayesgda.core.density import normalise
 from bayesgda.core.mixture import Mixture
 from bayesgda.core.moments import Moments
 from bayesgda.core.random import Stream
-from bayesgda.core.rows import draw_shares
+from bayesgda.core.tally import draw_shares
 from bayesgda.inference.conjugate import Conjugate
 from bayesgda.inference.target import Target
 

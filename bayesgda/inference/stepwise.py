@@ -16,7 +16,7 @@ from scipy.special import xlogy
 from bayesgda.core.moments import Moments
 from bayesgda.core.structures import Structure
 from bayesgda.inference.dataset import Chunk, Dataset
-from bayesgda.inference.fitting import Problem
+from bayesgda.inference.problem import Problem
 from bayesgda.inference.search import Search, penalised
 from bayesgda.inference.supervised import SINGULAR, find_deficiency, log_likelihood, maximise
 

@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayesgda.core.arrays import Array, diagonal, on_host, safe_divide
+from bayesgda.core.arrays import Array, diagonal, safe_divide
+from bayesgda.core.devices import on_host
+from bayesgda.core.linalg import cholesky
 from bayesgda.core.mixture import Mixture
 from bayesgda.core.moments import Moments
 from bayesgda.core.structures import Frame, Rule, Structure, update
@@ -62,9 +64,14 @@ def find_deficiency(structure: Structure, moments: Moments) -> Deficiency | None
 def maximise(structure: Structure, moments: Moments) -> Estimate:
     """Return the maximum-likelihood mixture for `moments` that have no `Deficiency`."""
     solve = partial(_solve_on_host, structure.rule(), moments)
-    frame = Frame.start(structure, moments)
-    if structure.is_closed_form:
-        factor, n_cycles, converged = _solve_once(structure.rule(), moments, frame), 1, True
+    frame, n_cycles, converged = Frame.start(structure, moments), 1, True
+    if structure.code == "VVV" and moments.counts.all():  # QDA and LDA need nothing compiled
+        factor = cholesky(moments.scatters / moments.expand(moments.counts))
+    elif structure.code == "EEE":
+        factor = cholesky(moments.scatters.sum(0, keepdims=True) / moments.counts.sum())
+        factor = factor.repeat(len(moments.counts), axis=0)
+    elif structure.is_closed_form:
+        factor = _solve_once(structure.rule(), moments, frame)
     elif structure.axes != "common":
         factor, frame, n_cycles, converged = solve(frame, _MAX_CYCLES)
     else:

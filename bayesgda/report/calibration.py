@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from bayesgda.core.arrays import Array
-from bayesgda.estimators.labels import positions, read_labels
+from bayesgda.estimators.labels import encode_labels
 
 N_BINS = 10
 
@@ -43,10 +43,7 @@ def calibration_error(table: pd.DataFrame) -> float:
 
 def read_truth(y: Any, n_rows: int, classes: Array, unlabeled: Any) -> Array:
     """Return each row's position in `classes`, or -1 if it is unlabelled."""
-    present, codes = read_labels(y, n_rows, unlabeled)
-    known = positions(present, classes)
-    if not len(known):
+    truth = encode_labels(y, n_rows, classes, unlabeled)
+    if truth.max() < 0:
         raise ValueError("No row of y has a label.")
-    if (known < 0).any():
-        raise ValueError(f"y has labels that the fit never saw: {present[known < 0].tolist()}.")
-    return np.append(known, -1)[codes]
+    return truth

@@ -1,0 +1,61 @@
+"""Where compiled code runs: on the processor, unless its rows were placed on an accelerator.
+
+A step on a few thousand rows is over before a GPU has launched its kernels, so only large passes
+go there.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, wraps
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import numpy as np
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_ACCELERATED_CELLS = 2**18  # from about here, a pass gains more on a GPU than its launches cost
+
+
+@cache
+def _processor() -> jax.Device | None:
+    with suppress(RuntimeError):  # JAX_PLATFORMS may leave it out
+        return jax.local_devices(backend="cpu")[0]
+    return None
+
+
+def accelerator_for(n_rows: int, n_features: int) -> jax.Device | None:
+    """Return JAX's first accelerator, if there is one and the rows are enough to gain from it."""
+    device = jax.local_devices()[0]
+    gains = device.platform != "cpu" and n_rows * n_features >= _ACCELERATED_CELLS
+    return device if gains else None
+
+
+@contextmanager
+def _scope() -> Iterator[None]:
+    with jax.enable_x64(True), jax.default_device(_processor()):
+        yield
+
+
+def place(tree: T, device: jax.Device | None = None) -> T:
+    """Hand NumPy arrays to JAX once, for many calls; those calls then run on any `device` given."""
+    with _scope():
+        return jax.device_put(tree, device)
+
+
+def on_host(function: Callable[P, T]) -> Callable[P, T]:
+    """Run JAX code in float64, in this thread only, and bring its results back to NumPy."""
+
+    @wraps(function)
+    def scoped(*args: P.args, **kwargs: P.kwargs) -> T:
+        with _scope():
+            return jax.tree.map(np.asarray, function(*args, **kwargs))
+
+    return scoped
+
+
+def compiled(function: Callable[P, T], **options: Any) -> Callable[P, T]:
+    """Compile a function of rows with the widest vectors that the processor has, `on_host`."""
+    wide_vectors = {"xla_cpu_prefer_vector_width": 512}
+    return on_host(jax.jit(function, compiler_options=wide_vectors, **options))
