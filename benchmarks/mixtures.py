@@ -14,15 +14,10 @@ from arviz_stats.base import array_stats
 from numpyro.infer import MCMC, NUTS
 from scipy.optimize import linear_sum_assignment
 from sklearn.mixture import GaussianMixture
-from timing import at_best_threads, clusters, in_r, load, report, seconds
+from timing import at_best_threads, clusters, in_r, load, per_iteration, report, seconds
 
 import bayesgda as bg
 from bayesgda.core.threads import map_threads, n_cores
-
-
-def _per_iteration(run, steps, timer=seconds):
-    """Subtract a short run from a long one, so that no library is charged for setting up."""
-    return (timer(partial(run, steps + 2)) - timer(partial(run, 2))) / steps
 
 
 def _scikit_learn(X, start, kind, steps):
@@ -83,18 +78,18 @@ def em_iteration():
         for n, d, K in shapes:
             X, y = clusters(n, d, K)
             start = bg.GDA(kind).fit(X, y).mixture_
-            ours = _per_iteration(partial(_ours, X, start, kind), 40, partial(seconds, budget=3))
+            ours = per_iteration(partial(_ours, X, start, kind), 40, partial(seconds, budget=3))
             agreement = _ours(X, start, kind, 3).score(X), _scikit_learn(X, start, kind, 2).score(X)
             np.testing.assert_allclose(*agreement, rtol=1e-8)
             peers = {
-                "scikit-learn": _per_iteration(
+                "scikit-learn": per_iteration(
                     partial(_scikit_learn, X, start, kind), 4, at_best_threads
                 )
             }
             if find_spec("gmmx") and K * d**3 < 2e6:  # beyond, it can deadlock under jaxlib 0.10
-                peers["gmmx"] = _per_iteration(partial(_gmmx, jnp.asarray(X), start, kind), 8)
+                peers["gmmx"] = per_iteration(partial(_gmmx, jnp.asarray(X), start, kind), 8)
             if find_spec("pomegranate"):
-                peers["pomegranate"] = _per_iteration(
+                peers["pomegranate"] = per_iteration(
                     partial(_pomegranate, X.astype("f4"), start, kind), 8
                 )
             if shutil.which("Rscript"):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,11 @@ def seconds(function, budget=1.0, compiles=True):
         function()
         times.append(time.perf_counter() - start)
     return min(times)
+
+
+def per_iteration(run, steps, timer=seconds):
+    """Subtract a short run from a long one, so that no library is charged for setting up."""
+    return (timer(partial(run, steps + 2)) - timer(partial(run, 2))) / steps
 
 
 def at_best_threads(function, budget=0.5):

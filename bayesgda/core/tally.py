@@ -13,7 +13,7 @@ from bayesgda.core.density import Density, Scores, normalise, panel_edges, with_
 from bayesgda.core.mixture import Mixture
 from bayesgda.core.moments import Moments
 from bayesgda.core.random import Stream
-from bayesgda.core.rows import SMALL, Rows
+from bayesgda.core.rows import Rows
 
 # Expanding (x - mu)' P (x - mu) in powers of x loses about eps * mu' P mu to cancellation.
 _CANCELLATION_LIMIT = 1e6
@@ -89,8 +89,7 @@ def _tally(rows: Rows, mixture: Mixture, owners: Array, key: Array) -> Tally:
     blocks = _Blocks(rows, density, owners, key)
     # The expansion has d^2/2 features a row; against few components they cost more than they save.
     expands = density.is_diagonal or d <= min(6 * K, 64)
-    # On few rows, panels would save less than they take to compile.
-    if rows.width or not (expands or rows.weights.size > SMALL):
+    if rows.width or not (expands or len(density.panels) > 1):
         return blocks.by_residuals().about(mixture.means)
     reach = jnp.abs(density.means) + jnp.sqrt(mixture.variances)
     whiten = jnp.abs(density.whiten)

@@ -14,7 +14,7 @@ from bayesgda.estimators.errors import DegenerateFitError
 from bayesgda.estimators.likelihood import MaximumLikelihood
 from bayesgda.estimators.options import require_between, require_choice, require_count
 from bayesgda.inference.dataset import Dataset
-from bayesgda.inference.fitting import explore
+from bayesgda.inference.fitting import Explorer
 from bayesgda.inference.prediction import Predictor
 from bayesgda.inference.problem import Problem, slots_for
 from bayesgda.inference.runs import TOL
@@ -105,9 +105,9 @@ class GDA(Classifier, MaximumLikelihood):
                 f"No maximum of the {self._structure_.code} likelihood was found: the columns'"
                 f" scales differ too much, or class {smallest!r} is too small. {self._remedy}"
             )
+        value, owners = estimate.log_likelihood, np.arange(len(self.classes_))
         if shrinkage is not None:
-            self.shrinkage_ = shrinkage[0]
-        value, owners = log_likelihood(estimate.mixture, moments), np.arange(len(self.classes_))
+            self.shrinkage_, value = shrinkage[0], log_likelihood(estimate.mixture, moments)
         self._set_estimate(estimate.mixture, owners, value, estimate.n_cycles, True)
 
     def _fit_rows(self, data: Dataset, n_subclasses: Array) -> None:
@@ -116,7 +116,8 @@ class GDA(Classifier, MaximumLikelihood):
         problem, K = self._problem(data), int(n_subclasses.sum())
         if problem.shrinkage:
             self.shrinkage_ = problem.shrinkage[0]
-        fits = explore(problem, self._structure_, K, np.random.default_rng(self.random_state))
+        rng = np.random.default_rng(self.random_state)
+        fits = Explorer(problem, self._structure_, K, rng).run()
         self._adopt(fits, problem.owners(K), self._remedy, TOL)
 
     def _require_spread(self, data: Dataset) -> None:

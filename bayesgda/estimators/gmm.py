@@ -12,7 +12,7 @@ from bayesgda.estimators.errors import DegenerateFitError
 from bayesgda.estimators.likelihood import MaximumLikelihood
 from bayesgda.estimators.options import require_between, require_choice, require_count
 from bayesgda.inference.dataset import Dataset
-from bayesgda.inference.fitting import explore
+from bayesgda.inference.fitting import Explorer
 from bayesgda.inference.problem import Problem, slots_for
 from bayesgda.inference.runs import MAX_ITER, TOL, Fit, Job, run_jobs
 from bayesgda.inference.starts import METHODS
@@ -34,7 +34,8 @@ class GMM(Clusterer, MaximumLikelihood):
     covariance_type : str, default "VVV"
         As in `GDA`.
     n_init : int, default 10
-        Starts that get a short run; the best three go on to the end.
+        Starts that get a short run; the best three go on to the end. If, under ``init="auto"``,
+        no second start confirms the best maximum, merges and splits look for a higher one.
     init : str, array-like of shape (n,) or Mixture, default "auto"
         "hierarchical", "kmeans", "divisive", "quantiles" or "random", or "auto" for all in turn.
         A label for each row, or a mixture, gives a single start.
@@ -112,9 +113,9 @@ class GMM(Clusterer, MaximumLikelihood):
             return self._adopt(run_jobs(problem, [job]), np.arange(K), _REMEDY, tol)
         method = require_choice(self.init, "init", ("auto", *METHODS))
         rng = np.random.default_rng(self.random_state)
-        fits = explore(
-            problem, structure, K, rng, n_init=n_init, method=method, max_iter=max_iter, tol=tol
-        )
+        explorer = Explorer(problem, structure, K, rng, n_init, method, max_iter, tol)
+        explorer.n_rounds = 5 if method == "auto" and K > 2 else 0
+        fits = explorer.run()
         if not fits or (fits[0].flaw and fits[0].flaw.fatal):
             self._require_full_rank(problem.groups)
         return self._adopt_sorted(fits)

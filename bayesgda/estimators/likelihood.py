@@ -27,7 +27,8 @@ class MaximumLikelihood(MixtureEstimator):
             n_iter,
             converged,
         )
-        self.n_parameters_ = self._structure_.n_parameters(*mixture.means.shape, self.df)
+        K, d = mixture.means.shape
+        self.n_parameters_ = self._structure_.n_parameters(K, d, self.df)
 
     def _adopt(self, fits: list[Fit], owners: Array, remedy: str, tol: float) -> None:
         """Store the best EM run, or say why there is none."""

@@ -12,7 +12,7 @@ from bayesgda.inference import learned
 from bayesgda.inference.conjugate import Conjugate
 from bayesgda.inference.context import Context
 from bayesgda.inference.dataset import Chunk, Dataset
-from bayesgda.inference.fitting import explore
+from bayesgda.inference.fitting import Explorer
 from bayesgda.inference.posterior import Posterior
 from bayesgda.inference.priors import (
     HierarchicalPrior,
@@ -220,7 +220,8 @@ def _first_fits(
     spreads = [model.context(problem.sample.moments(t, sizes[-1], True)).variances for t in trials]
     problem.ridge = np.maximum(np.min(spreads, axis=0), problem.floors.marginal)
     by_size = [
-        explore(problem, structure, size, rng, tol=1e-6, n_finalists=n_chains) for size in sizes
+        Explorer(problem, structure, size, rng, tol=1e-6, n_finalists=n_chains).run()
+        for size in sizes
     ]
     if model.log_size_prior is None:
         best = by_size[0][0]

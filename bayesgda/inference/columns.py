@@ -32,7 +32,7 @@ class Span(NamedTuple):
         offset = centred.sum(0) / len(X)
         centred -= offset
         fingerprints = np.unique(_fingerprints(X))[: X.shape[1] + 2]
-        return cls(len(X), X[0] + offset, _triangle(centred), fingerprints, epsilon)
+        return cls(len(X), X[0] + offset, _root(centred), fingerprints, epsilon)
 
     def merge(self, other: "Span") -> "Span":
         """Return the summary of both sets of rows."""
@@ -84,7 +84,18 @@ def _fingerprints(X: Array) -> Array:
     bits = (X + 0.0).view(np.uint64)  # adding makes -0 into 0
     bits ^= bits >> 31
     odd = np.sin(np.arange(1.0, X.shape[1] + 1)).view(np.uint64) | 1
-    return (bits @ odd >> 11).astype(np.float64)
+    return (np.einsum("ij,j->i", bits, odd) >> 11).astype(np.float64)
+
+
+def _root(centred: Array) -> Array:
+    """Return QR's R. Where the columns are far from dependent, Cholesky gives it much sooner."""
+    if len(centred) > centred.shape[1] > 32:
+        root, failed = scipy.linalg.lapack.dpotrf((centred.T @ centred).T, overwrite_a=True)
+        lengths = np.sqrt(np.einsum("ij,ij->j", root, root))
+        is_accurate = not failed and lengths.min() > 1e-100  # squares may have underflowed
+        if is_accurate and scipy.linalg.lapack.dtrcon(root / lengths)[0] > 1e-5:
+            return root
+    return _triangle(centred)
 
 
 def _triangle(matrix: Array) -> Array:
@@ -114,7 +125,7 @@ def span_of(data: Dataset, epsilon: Array) -> tuple[Span, Array]:
     A sample of full rank settles it, so only the rest need a pass.
     """
     size = 2 * data.n_features + 500
-    span = Span.of_rows(data.sample(size).X, epsilon)
+    span = Span.of_rows(replace(data, labels=None).sample(size).X, epsilon)
     kept = span.independent()
     if data.n_rows <= size or len(span.fingerprints) - 1 > len(kept) == data.n_features:
         return span, kept

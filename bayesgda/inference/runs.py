@@ -128,7 +128,8 @@ def _stacked(problem: Problem, batch: _Batch, is_sample: bool) -> em.Run:
     means, ridges = np.zeros((capacity, n_slots, d)), np.zeros((capacity, d))
     scatters = np.zeros(means.shape if structure.is_diagonal else (*means.shape, d))
     axes = np.zeros((capacity, 1, d, d)) if structure.axes == "common" else None
-    log_df = problem.df and np.full(capacity, np.log(10.0 if problem.df == "auto" else problem.df))
+    df = 10.0 if problem.df == "auto" else problem.df
+    log_df = None if df is None else np.full(capacity, np.log(float(df)))
     for i, job in enumerate(jobs):
         start, frame, K = job.moments, job.frame, job.n_components
         if isinstance(job.start, Fit):
@@ -159,8 +160,8 @@ def _stacked(problem: Problem, batch: _Batch, is_sample: bool) -> em.Run:
         np.array([job.to_beat for job in jobs], float),
     )
     rules = Rule(structure.axes, np.array([job.structure.flags for job in jobs]))
-    start = em.Point(Moments(counts, means, scatters, masses), log_df)
-    return em.Run(rules, settings, start, Frame(volumes, axes))
+    starts = em.Point(Moments(counts, means, scatters, masses), log_df)
+    return em.Run(rules, settings, starts, Frame(volumes, axes))
 
 
 def _judged(problem: Problem, job: Job, outcomes: tuple, i: int, sample_ridge: Array) -> Fit:

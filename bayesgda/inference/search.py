@@ -7,7 +7,7 @@ starts. Only the closest are run to full precision.
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import combinations
+from itertools import islice
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from bayesgda.inference.prediction import Predictor
 from bayesgda.inference.problem import Problem
 from bayesgda.inference.progress import progress_bar
 from bayesgda.inference.runs import MAX_ITER, TOL, Fit, Job, run_jobs
-from bayesgda.inference.starts import Partitioner, canonical
+from bayesgda.inference.starts import Partitioner, canonical, merges
 
 Candidate = tuple[Structure, int]
 CRITERIA = "bic", "aic", "icl"
@@ -95,7 +95,8 @@ class Search:
         """Return a fit's information criteria; lower is better."""
         sample, total = self.problem.sample, self.problem.data.total_weight
         n = sample.weights.sum() if self._on_sample else total
-        n_parameters = fit.structure.n_parameters(*fit.mixture.means.shape, self.problem.df)
+        K, d = fit.mixture.means.shape
+        n_parameters = fit.structure.n_parameters(K, d, self.problem.df)
         # A sample's likelihood is scaled up, to be weighed against the penalty of the whole.
         value = fit.log_likelihood * total / n
         values = {name: penalised(name, value, n_parameters, total) for name in names}
@@ -122,21 +123,12 @@ class Search:
         for other, n_taken in (size, 3), (size - 1, 1), (size + 1, 1):
             for candidate in [c for c in ranking if c[1] == other][:n_taken]:
                 labels = self._partition_of(candidate)
-                counts = np.bincount(labels)
                 if other == size:
                     yield labels
                 elif other < size:
-                    splittable = np.flatnonzero(counts > 3)
-                    for group in self.rng.permutation(splittable)[:2]:
-                        yield canonical(self._partitioner.split(labels, int(group), self.rng))
-                elif len(pairs := list(combinations(range(len(counts)), 2))) > 0:
-                    distances = self._overlap(self.fits[candidate])
-                    for i, j in sorted(pairs, key=lambda pair: distances[pair])[:2]:
-                        yield canonical(np.where(labels == j, i, labels))
-
-    def _overlap(self, fit: Fit) -> Array:
-        distances = fit.mixture.density().score(fit.mixture.means.T).distances
-        return np.minimum(distances, distances.T)
+                    yield from islice(self._partitioner.splits(labels, self.rng), 2)
+                else:
+                    yield from islice(merges(labels, self.fits[candidate].mixture), 2)
 
     def _partition_of(self, candidate: Candidate) -> Array:
         if candidate not in self._labels:

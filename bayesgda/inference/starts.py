@@ -1,10 +1,13 @@
 """First partitions of the rows, of several kinds, none of which depends on units."""
 
+from collections.abc import Iterator
 from functools import cached_property
+from itertools import combinations
 
 import numpy as np
 
 from bayesgda.core.arrays import Array, safe_divide
+from bayesgda.core.mixture import Mixture
 from bayesgda.inference.dataset import Chunk, fill_gaps, standardise
 
 METHODS = "hierarchical", "kmeans", "divisive", "quantiles", "random"
@@ -21,7 +24,7 @@ _ROTA = (
     ("random", "standard"),
     ("kmeans", "softened"),
 )
-_LINKAGE_ROWS = 600  # a tree costs the square of its rows
+_LINKAGE_ROWS = 320  # a tree costs the square of its rows
 
 
 class Partitioner:
@@ -78,6 +81,11 @@ class Partitioner:
         labels[rows[halves == 1]] = labels.max() + 1
         return labels
 
+    def splits(self, labels: Array, rng: np.random.Generator) -> Iterator[Array]:
+        """Yield the partition with one group divided, taking the groups in random order."""
+        for group in rng.permutation(np.flatnonzero(np.bincount(labels) > 3)):
+            yield canonical(self.split(labels, int(group), rng))
+
     def complete(self, labels: Array) -> Array:
         """Give the rows labelled -1 to groups by k-means, leaving the others where they are."""
         return lloyd(self._view("standard"), self.weights, labels, movable=labels < 0)
@@ -110,6 +118,14 @@ class Partitioner:
         ranks = np.arange(len(tree), dtype=float)
         labels[rows] = hierarchy.fcluster(tree, size, "maxclust_monocrit", monocrit=ranks) - 1
         return labels if len(rows) == len(z) else lloyd(z, self.weights, labels, labels < 0, 1)
+
+
+def merges(labels: Array, mixture: Mixture) -> Iterator[Array]:
+    """Yield a mixture's partition with two groups made one, the most overlapping pair first."""
+    distances = mixture.density().distances(mixture.means.T)
+    distances = np.minimum(distances, distances.T)
+    for i, j in sorted(combinations(range(labels.max() + 1), 2), key=lambda pair: distances[pair]):
+        yield canonical(np.where(labels == j, i, labels))
 
 
 def nearest(z: Array, centres: Array) -> Array:

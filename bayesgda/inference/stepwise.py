@@ -18,7 +18,7 @@ from bayesgda.core.structures import Structure
 from bayesgda.inference.dataset import Chunk, Dataset
 from bayesgda.inference.problem import Problem
 from bayesgda.inference.search import Search, penalised
-from bayesgda.inference.supervised import SINGULAR, find_deficiency, log_likelihood, maximise
+from bayesgda.inference.supervised import SINGULAR, find_deficiency, maximise
 
 Columns = frozenset[int]
 
@@ -55,7 +55,7 @@ def best_classifier(codes: list[str], n_classes: int, rows: Chunk) -> Best:
     for structure, code in _structures(codes, d).items() if counts.all() else ():
         moments = whole.as_diagonal(structure.is_diagonal)
         if not find_deficiency(structure, moments):
-            value = log_likelihood(maximise(structure, moments).mixture, moments)
+            value = maximise(structure, moments).log_likelihood
             bic = penalised("bic", value, structure.n_parameters(n_classes, d), n)
             fits.append(Best(bic, code, n_classes))
     return min(fits, key=lambda fit: fit.bic)

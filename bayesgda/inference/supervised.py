@@ -36,6 +36,14 @@ class Estimate(NamedTuple):
     frame: Frame
     n_cycles: int
     converged: bool
+    counts: Array
+
+    @property
+    def log_likelihood(self) -> float:
+        """The value reached. With the volumes at their best, distances average d."""
+        weights, factor, d = self.mixture.weights, self.mixture.factor, self.mixture.n_features
+        log_sizes = np.log(factor if self.mixture.is_diagonal else diagonal(factor)).sum(-1)
+        return self.counts @ (np.log(weights) - log_sizes - d * (1 + math.log(2 * math.pi)) / 2)
 
 
 def find_deficiency(structure: Structure, moments: Moments) -> Deficiency | None:
@@ -84,7 +92,7 @@ def maximise(structure: Structure, moments: Moments) -> Estimate:
         finals = map_threads(lambda run: solve(run[1], _MAX_CYCLES), trials[:4])
         factor, frame, n_cycles, converged = min(finals, key=cost)
     mixture = Mixture.from_factor(moments.counts / moments.counts.sum(), moments.means, factor)
-    return Estimate(mixture, frame, int(n_cycles), bool(converged))
+    return Estimate(mixture, frame, int(n_cycles), bool(converged), moments.counts)
 
 
 def _trial_axes(structure: Structure, moments: Moments) -> list[Array]:
