@@ -18,7 +18,6 @@ from timing import clusters, per_iteration, report, seconds
 import bayesgda as bg
 
 ITERATIONS = (
-    ("full", (30_000, 10, 4)),
     ("full", (150_000, 10, 7)),
     ("full", (10_000_000, 1, 3)),
     ("full", (2_000_000, 10, 7)),
@@ -40,7 +39,7 @@ def measure():
         run, begun = partial(_steps, X, bg.GDA(kind).fit(X, y).mixture_, kind), time.perf_counter()
         means = run(5).means_
         first = time.perf_counter() - begun
-        warm = per_iteration(run, 40, partial(seconds, compiles=False))
+        warm = per_iteration(run, 20, partial(seconds, compiles=False))
         yield f"an EM iteration, {kind}, {shape}", first, warm, means
     X, y = clusters(500_000, 8, 5, spread=6)
     gappy = np.where(np.random.default_rng(0).random(X.shape) < 0.1, np.nan, X)
@@ -50,7 +49,6 @@ def measure():
         "the same, Student-t": partial(bg.GMM(5, df=5, random_state=0).fit, X),
         "QDA, 10% of those cells missing": partial(bg.QDA().fit, gappy, y),
         "1,200 Gibbs sweeps of those rows": partial(bg.BayesianGMM(5, **short).fit, X),
-        "1,200 Gibbs sweeps of 40,000": partial(bg.BayesianGMM(5, **short).fit, X[:40_000]),
     }
     for name, fit in fits.items():
         begun = time.perf_counter()
@@ -71,6 +69,7 @@ if __name__ == "__main__":
             sys.exit("JAX finds no GPU.")
         print(json.dumps([(*rest, means.tolist()) for *rest, means in measure()]))
         sys.exit()
+    pairs = zip(on(""), on("cpu"), strict=True)
     rows = [
         {
             "operation": name,
@@ -79,8 +78,6 @@ if __name__ == "__main__":
             "vs processor": theirs / warm,
             "means differ by": float(np.abs(np.subtract(means, expected)).max()),
         }
-        for (name, first, warm, means), (*_, theirs, expected) in zip(
-            on(""), on("cpu"), strict=True
-        )
+        for (name, first, warm, means), (*_, theirs, expected) in pairs
     ]
     report("GPU", rows)

@@ -15,8 +15,6 @@ import numpy as np
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_ACCELERATED_CELLS = 2**18  # from about here, a pass gains more on a GPU than its launches cost
-
 
 @cache
 def _processor() -> jax.Device | None:
@@ -25,11 +23,10 @@ def _processor() -> jax.Device | None:
     return None
 
 
-def accelerator_for(n_rows: int, n_features: int) -> jax.Device | None:
-    """Return JAX's first accelerator, if there is one and the rows are enough to gain from it."""
+def accelerator() -> jax.Device | None:
+    """Return JAX's first accelerator, if there is one."""
     device = jax.local_devices()[0]
-    gains = device.platform != "cpu" and n_rows * n_features >= _ACCELERATED_CELLS
-    return device if gains else None
+    return None if device.platform == "cpu" else device
 
 
 @contextmanager

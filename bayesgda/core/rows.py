@@ -1,14 +1,19 @@
 """Rows as compiled code takes them: in blocks, on the device that suits their size."""
 
+import math
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from bayesgda.core.arrays import Array, take
-from bayesgda.core.devices import accelerator_for, place
+from bayesgda.core.devices import accelerator, place
+from bayesgda.core.threads import n_cores
 
 SMALL = 8192  # up to this many rows share one program
+_CALL = 2e-4  # seconds that a thread's call into JAX holds Python's lock
+_ACCELERATED = 4e-3  # a pass of this many seconds gains more on a GPU than its launches cost
 
 
 @jax.tree_util.register_dataclass
@@ -36,26 +41,36 @@ class Rows:
         return replace(self, **used, n_blocks=np.int32(1))
 
 
-@dataclass(frozen=True)
-class Layout:
-    """Where rows go, and how many make a block."""
+class Layout(NamedTuple):
+    """How many rows make a block, how many threads share a pass, and any accelerator for it."""
 
     block_size: int = 256
-    accelerator: jax.Device | None = None
+    n_threads: int = 1
+    device: jax.Device | None = None
 
     @classmethod
-    def of(cls, n_rows: int, n_features: int) -> "Layout":
-        """Fit a block's temporaries to a processor's cache, or make them enough to fill a GPU."""
+    def of(cls, n_rows: int, n_features: int, is_diagonal: bool, resident: bool = True) -> "Layout":
+        """Fit a block's temporaries to a processor's cache, or make them enough to fill a GPU.
+
+        Only `resident` rows, which are copied once for many passes, repay the trip to a GPU.
+        """
         if n_rows <= SMALL:
             return cls()
-        if accelerator := accelerator_for(n_rows, n_features):
+        products = n_features * (2 if is_diagonal else n_features / 4)
+        seconds = 1e-9 * n_rows * (10 + products)  # a rough pass on one core
+        if resident and seconds > _ACCELERATED and (device := accelerator()):
             most = 2**27 // (n_features * min(n_features, 64) + 64)
-            return cls(2 ** min(most, 2 * n_rows - 1).bit_length() // 2, accelerator)
-        return cls(1024 if n_features <= 2 else 512 if n_features <= 12 else 256)
+            return cls(2 ** min(most, 2 * n_rows - 1).bit_length() // 2, 1, device)
+        # This many threads make the least of ``seconds / n + n * _CALL``.
+        n_threads = min(max(round(math.sqrt(seconds / _CALL)), 1), n_cores())
+        return cls(1024 if n_features <= 2 else 512 if n_features <= 12 else 256, n_threads)
+
+
+FEW_ROWS = Layout()
 
 
 def pack(
-    X: Array, labels: Array, weights: Array, centre: Array, layout: Layout = Layout()
+    X: Array, labels: Array, weights: Array, centre: Array, layout: Layout = FEW_ROWS
 ) -> tuple[Rows, ...]:
     """Copy rows (n, d) to the device, keeping those with gaps apart so the others stay fast."""
     if not np.isnan(X.sum()):
@@ -76,9 +91,11 @@ def _pack(
     X: Array, labels: Array, weights: Array, centre: Array, layout: Layout, width: int
 ) -> Rows:
     n, size, is_weighted = len(X), layout.block_size, weights is not None
+    if layout.device:  # each gap adds a row and a column to the matrices that a block holds
+        size = max(size >> (width**2 // 8).bit_length(), 256)
     n_blocks, whole = -(-n // size), n // size
     # Unused blocks cost no memory on the host, but an accelerator would get a copy of them.
-    capacity = max(1 if layout.accelerator else 32, 2 ** (n_blocks - 1).bit_length())
+    capacity = max(1 if layout.device else 32, 2 ** (n_blocks - 1).bit_length())
 
     def blocked(column: Array, fill: Array, dtype: type) -> Array:
         out = _aligned((capacity, *column.shape[1:], size), dtype)
@@ -93,7 +110,7 @@ def _pack(
     weights = blocked(np.broadcast_to(1.0, n) if weights is None else weights, 0.0, np.float64)
     labels = None if labels is None else blocked(labels, -1, np.int32)
     rows = Rows(values, weights, labels, centre, np.int32(n_blocks), width, is_weighted)
-    return place(rows, layout.accelerator)
+    return place(rows, layout.device)
 
 
 def _aligned(shape: tuple[int, ...], dtype: type) -> Array:

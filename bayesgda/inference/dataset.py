@@ -120,8 +120,13 @@ class Dataset:
         """Whether a second copy of the rows may be kept."""
         return not (is_lazy(self.X) or isinstance(self.X, np.memmap))
 
-    def map(self, function: Callable[[Chunk], T], cells: int = _CHUNK_CELLS) -> list[T]:
-        """Apply `function` to every chunk, on all cores or on the Dask workers."""
+    def map(
+        self,
+        function: Callable[[Chunk], T],
+        cells: int = _CHUNK_CELLS,
+        n_threads: int | None = None,
+    ) -> list[T]:
+        """Apply `function` to chunks of at most about `cells`, in threads or on Dask workers."""
         if is_lazy(self.X):
             import dask
 
@@ -131,7 +136,7 @@ class Dataset:
             n_chunks = -(-self.n_rows // max(cells // self.X.shape[1], 4096))
             if n_chunks == 1 and self.n_rows <= 8192:
                 return [function(self.load())]
-            n_chunks += -n_chunks % n_cores()
+            n_chunks += -n_chunks % (n_threads or n_cores())
             edges = np.linspace(0, self.n_rows, n_chunks + 1).astype(int)
         spans = list(map(slice, edges[:-1], edges[1:]))
         apply = partial(_apply, function, self.columns)

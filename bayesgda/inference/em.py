@@ -219,7 +219,7 @@ def _turn(
 
 @on_host
 def run_distributed(visit: Callable[[Mixture], Tally], run: Run) -> tuple[Result, Array, Array]:
-    """Take the steps of `run_batch`, leaving each pass to `visit`: threads, a GPU or a cluster."""
+    """Take the steps of `run_batch`, leaving each pass to `visit`: threads, a file or a cluster."""
     state, rule, settings = place((_begin(run.start, run.frame), run.rule, run.settings))
     proposal, running = _propose_once(rule, settings, state), run.settings.max_iter > 0
     while running:

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
+from typing import TypeAlias
 
 import jax
 import numpy as np
 
 from bayesgda.core.arrays import Array
-from bayesgda.core.devices import accelerator_for, compiled
+from bayesgda.core.devices import compiled
 from bayesgda.core.mixture import Mixture
 from bayesgda.core.moments import Moments
 from bayesgda.core.rows import SMALL, Layout, Rows, pack
@@ -19,6 +20,7 @@ from bayesgda.inference.dataset import Chunk, Dataset
 from bayesgda.inference.starts import Partitioner, canonical
 
 SLOTS = 4, 9, 16, 32
+Visit: TypeAlias = Callable[[Array, Mixture], Tally]  # of the components' classes and a mixture
 
 
 @dataclass
@@ -54,12 +56,16 @@ class Problem:
     @property
     def is_large(self) -> bool:
         """Whether starts see only a sample of the rows."""
-        return self.data.n_rows > max(SMALL, 100 * self.data.n_features)
+        return self.data.n_rows > 2 * self._sample_size
+
+    @property
+    def _sample_size(self) -> int:
+        return max(SMALL // 2, 0 if self.is_diagonal else 50 * self.data.n_features)
 
     @cached_property
     def sample(self) -> Chunk:
         """The distinct rows on which starts are tried."""
-        size = max(SMALL // 2, 50 * self.data.n_features) if self.is_large else self.data.n_rows
+        size = self._sample_size if self.is_large else self.data.n_rows
         n_classes = 1 if self.n_subclasses is None else len(self.n_subclasses)
         return self.data.varied_sample(size, n_classes).distinct()
 
@@ -100,18 +106,34 @@ class Problem:
     @cached_property
     def rows(self) -> tuple[Rows, ...]:
         """The sample, on the device."""
-        return pack(*self.sample, self.centre)
+        return self.pack(self.sample)
 
-    @property
-    def pack(self) -> Callable[[Chunk], tuple[Rows, ...]]:
-        """The function that copies a chunk of the data to the device."""
-        return partial(_pack_chunk, self.centre, Layout.of(self.data.n_rows, self.data.n_features))
+    def pack(self, chunk: Chunk) -> tuple[Rows, ...]:
+        """Copy rows to the device that suits them."""
+        n, d = chunk.X.shape
+        return pack(*chunk, self.centre, Layout.of(n, d, self.is_diagonal))
+
+    @cached_property
+    def _whole(self) -> tuple[Dataset, Layout]:
+        data = self.data if self.is_large else Dataset(*self.sample)
+        return data, Layout.of(data.n_rows, data.n_features, self.is_diagonal, data.in_memory)
 
     @cached_property
     def _shards(self) -> list[tuple[Rows, ...]]:
-        data = self.data if self.is_large else Dataset(*self.sample)
-        is_accelerated = accelerator_for(data.n_rows, data.n_features)
-        return data.map(self.pack, cells=2**26 if is_accelerated else 2**23)
+        data, layout = self._whole
+        cells = 2**28 if layout.device else 2**23
+        return data.map(partial(_pack_chunk, self.centre, layout), cells, layout.n_threads)
+
+    def source(self, on_sample: bool) -> tuple[Rows, ...] | Visit:
+        """Return rows for a compiled loop or, where one core would be slow, a pass on several."""
+        if on_sample or self.data.n_rows <= SMALL:
+            return self.rows
+        data, layout = self._whole
+        if not data.in_memory:
+            return partial(_visit_chunks, data, partial(_pack_chunk, self.centre, layout))
+        if layout.device:
+            return tuple(rows for shard in self._shards for rows in shard)
+        return partial(_visit_shards, self._shards)
 
     def owners(self, n_components: int) -> Array:
         """Return the class of each component."""
@@ -128,14 +150,6 @@ class Problem:
         target = moments.embed(moments.counts[:, None] * variances)
         scatters = moments.scatters + moments.expand(doubt) * (target - moments.scatters)
         return moments._replace(scatters=scatters)
-
-    def visitor(self, on_sample: bool) -> Callable[[Array, Mixture], Tally] | None:
-        """Return ``visit(owners, mixture)``, a pass on all cores; None if `rows` will do."""
-        if on_sample or self.data.n_rows <= SMALL:
-            return None
-        if self.is_large and not self.data.in_memory:
-            return partial(_visit_chunks, self.data, self.pack)
-        return partial(_visit_shards, self._shards)
 
     def partitioner(self, use_units: bool) -> Callable[..., Array]:
         """Return ``partition(size, attempt, method, rng)``, which keeps rows in their classes."""

@@ -1,7 +1,6 @@
 """Make EM runs, many to a call and on every core, and judge where they end."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -12,11 +11,10 @@ from bayesgda.core.mixture import Mixture
 from bayesgda.core.moments import Moments
 from bayesgda.core.rows import Rows
 from bayesgda.core.structures import Frame, Rule, Structure
-from bayesgda.core.tally import Tally
 from bayesgda.core.threads import map_threads, n_cores
 from bayesgda.inference import em
 from bayesgda.inference.collapse import Flaw, explain_collapse, find_flaw
-from bayesgda.inference.problem import Problem
+from bayesgda.inference.problem import Problem, Visit
 
 TOL, MAX_ITER = 1e-8, 5000
 BEATEN = Flaw("another start did better")
@@ -71,10 +69,11 @@ class Job(NamedTuple):
 
 def run_jobs(problem: Problem, jobs: list[Job], on_sample: bool = False) -> list[Fit]:
     """Return the fit of each job, on all the rows or on the problem's sample."""
-    if visit := problem.visitor(on_sample):
-        return [_run_distributed(problem, job, visit) for job in jobs]
+    source = problem.source(on_sample)
+    if callable(source):
+        return [_run_distributed(problem, job, source) for job in jobs]
     batches = _batches(problem, jobs)
-    run = partial(_run_batch, problem, problem.rows, on_sample and problem.is_large)
+    run = partial(_run_batch, problem, source, on_sample and problem.is_large)
     fits: dict[int, Fit] = {}
     for batch, made in zip(batches, map_threads(run, batches), strict=True):
         fits.update(zip(batch.jobs, made, strict=True))
@@ -114,7 +113,7 @@ def _run_batch(
     return [_judged(problem, job, outcomes, i, ridges[i]) for i, job in enumerate(jobs)]
 
 
-def _run_distributed(problem: Problem, job: Job, visit: Callable[..., Tally]) -> Fit:
+def _run_distributed(problem: Problem, job: Job, visit: Visit) -> Fit:
     run = take(_stacked(problem, _Batch({0: job}, job.n_components, 1), False), 0)
     outcome = em.run_distributed(partial(visit, run.settings.owners), run)
     return _judged(problem, job, take(outcome, None), 0, None)

@@ -1,11 +1,12 @@
 """The spread of a new row's class probabilities, under the posterior given that row too."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import xlogy
 
-from bayesgda.core.arrays import Array, diagonal, take
+from bayesgda.core.arrays import Array, diagonal, embed, take
 from bayesgda.core.density import normalise
 from bayesgda.core.linalg import invert_lower
 from bayesgda.core.mixture import Mixture
@@ -138,11 +139,14 @@ class _Updated:
         self.log_det = np.log(pivots).sum(-1)[..., None]
 
         bartlett = own.bartlett(rng, size)
-        self.below = np.tril(bartlett, -1) if own.form == "full" else None
-        self.pivots = (bartlett if self.below is None else diagonal(bartlett))[..., None]
-        gained = np.full(self.pivots.shape, max(d, 1) if own.form == "scalar" else 1.0)
-        self.new_pivots = np.sqrt(self.pivots**2 + chi_square(rng, gained))
+        pivots = diagonal(bartlett) if own.form == "full" else bartlett
+        gained = np.full(pivots.shape, max(d, 1) if own.form == "scalar" else 1.0)
+        # Without the new row, and with the degree of freedom that it adds.
+        self.pivots = np.stack([pivots, np.sqrt(pivots**2 + chi_square(rng, gained))])[..., None]
+        self.log_pivots = np.log(self.pivots).sum(-2) * (d if own.form == "scalar" else 1)
         self.noise = rng.standard_normal((*size, K, d, 1))
+        if own.form == "full":
+            self.roots = np.tril(bartlett, -1) + embed(self.pivots[..., 0])
         self.levels = (np.arange(n_each)[:, None, None] + rng.random((*size, 1, 1))) / n_each
 
         # The weights given one more row in component k, for each k: (atoms, replicates, K, k).
@@ -155,31 +159,55 @@ class _Updated:
         own, K = self.atoms, self.weights.shape[1]
         shares, log_weights = normalise(_log_joint(self.density, self.weights, X).swapaxes(0, 1))
         chosen = (shares.swapaxes(0, 1).cumsum(1)[:, None, :-1] < self.levels).sum(2, keepdims=True)
-        is_own = (chosen == np.arange(K)[:, None])[:, :, :, None]
+        is_own = chosen == np.arange(K)[:, None]
 
         gaps = X.T - own.mean[..., None]
         gaps = self.whiten[..., None] * gaps if own.is_diagonal else self.whiten @ gaps
+        is_free = own.form == "full" and not own.shared
+        distances, log_growth = (self._free if is_free else self._general)(gaps, is_own)
+        log_det = np.where(is_own | own.shared, *self.log_pivots[::-1]) + self.log_det
+        log_joint = np.take_along_axis(self.log_shares, chosen, -1) + log_det
+        log_joint = (log_joint - (distances + log_growth) / 2).reshape(-1, K, len(X))
+        return log_joint.transpose(1, 2, 0), np.repeat(log_weights.T, chosen.shape[1], axis=1)
+
+    def _general(self, gaps: Array, is_own: Array) -> tuple[Array, Array]:
+        """Return the squared distances to the drawn means, and ``log|I + v v'|``."""
+        own, is_own = self.atoms, is_own[:, :, :, None]
         strength = own.strength[..., None, None]
         kept = strength / (strength + 1)
-        v, pivots = gaps * (is_own * np.sqrt(kept)), self.new_pivots
-        z = gaps * np.where(is_own, kept, 1.0)
-        if own.shared:
-            v = v.sum(2, keepdims=True)
-        else:
-            pivots = np.where(is_own, self.new_pivots, self.pivots)
+        v, z = gaps * (is_own * np.sqrt(kept)), gaps * np.where(is_own, kept, 1.0)
+        v = v.sum(2, keepdims=True) if own.shared else v
         growth = 1 + (v**2 if own.form == "diagonal" else _dot(v, v)[..., None, :])
         if own.form == "full":
             z -= v * (_dot(v, z)[..., None, :] / (growth + np.sqrt(growth)))
-            z = pivots * z + self.below @ z
-            log_det = np.log(pivots).sum(-2) - np.log(growth[..., 0, :]) / 2
+            z = self.roots[1] @ z
         else:
-            precision = pivots / np.sqrt(growth)
-            z *= precision
-            log_det = np.log(precision).sum(-2) * (X.shape[1] if own.form == "scalar" else 1)
+            pivots = self.pivots[1] if own.shared else np.where(is_own, *self.pivots[::-1])
+            z *= pivots / np.sqrt(growth)
         z -= self.noise / np.sqrt(strength + is_own)
-        log_joint = np.take_along_axis(self.log_shares, chosen, -1) + self.log_det + log_det
-        log_joint = (log_joint - _dot(z, z) / 2).reshape(-1, K, len(X))
-        return log_joint.transpose(1, 2, 0), np.repeat(log_weights.T, chosen.shape[1], axis=1)
+        return _dot(z, z), np.log(growth).sum(-2) * (z.shape[-2] if own.form == "scalar" else 1)
+
+    def _free(self, gaps: Array, is_own: Array) -> tuple[Array, Array]:
+        """Do as `_general` for unrelated full covariances, where v lies along the row's own gap.
+
+        The row then only shortens its gap, so all replicates take one matrix product.
+        """
+        strength, distances = self.atoms.strength[..., None], []
+        kept = strength / (strength + 1)
+        growth = 1 + kept * _dot(gaps, gaps)
+        shortened = gaps * (kept / np.sqrt(growth))[..., None, :]
+        for maps, z in zip(self._maps, (gaps[:, 0], shortened[:, 0]), strict=True):
+            padded = np.concatenate([z, np.ones((*z.shape[:2], 1, z.shape[3]))], axis=2)
+            z = (maps @ padded).reshape(*z.shape[:2], is_own.shape[1], *z.shape[2:])
+            distances.append(_dot(z, z).swapaxes(1, 2))
+        return np.where(is_own, *distances[::-1]), is_own * np.log(growth)
+
+    @cached_property
+    def _maps(self) -> Array:
+        """From ``(gap, 1)`` to residuals, without and with the row: (2, atoms, K, all, d + 1)."""
+        strengths = np.add.outer([0, 1], self.atoms.strength)[..., None, None]
+        maps = np.concatenate([self.roots, -self.noise / np.sqrt(strengths)], -1).swapaxes(2, 3)
+        return maps.reshape(*maps.shape[:3], -1, maps.shape[-1])
 
 
 def _dot(a: Array, b: Array) -> Array:
