@@ -34,12 +34,13 @@ def _steps(X, start, kind, n):
 
 def measure():
     """Yield each case's name, first and warm seconds, and fitted means."""
+    n_steps = 20 if jax.default_backend() == "cpu" else 400  # enough to outweigh copying the rows
     for kind, shape in ITERATIONS:
         X, y = clusters(*shape)
         run, begun = partial(_steps, X, bg.GDA(kind).fit(X, y).mixture_, kind), time.perf_counter()
         means = run(5).means_
         first = time.perf_counter() - begun
-        warm = per_iteration(run, 20, partial(seconds, compiles=False))
+        warm = per_iteration(run, n_steps, partial(seconds, compiles=False))
         yield f"an EM iteration, {kind}, {shape}", first, warm, means
     X, y = clusters(500_000, 8, 5, spread=6)
     gappy = np.where(np.random.default_rng(0).random(X.shape) < 0.1, np.nan, X)

@@ -55,7 +55,8 @@ class Explorer:
     def run(self) -> list[Fit]:
         """Return finished runs, best first."""
         finished = self._from_starts()
-        for _ in range(self.n_rounds if finished and len(self._trials) > 1 else 0):
+        is_sound = finished and finished[0].flaw is None
+        for _ in range(self.n_rounds if is_sound and len(self._trials) > 1 else 0):
             if sum(_is_same(finished[0], fit) for fit in self._trials + finished) > 2:
                 break
             if (better := self._improve(finished[0])) is None:

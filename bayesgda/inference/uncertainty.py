@@ -1,12 +1,11 @@
 """The spread of a new row's class probabilities, under the posterior given that row too."""
 
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import xlogy
 
-from bayesgda.core.arrays import Array, diagonal, embed, take
+from bayesgda.core.arrays import Array, diagonal, take
 from bayesgda.core.density import normalise
 from bayesgda.core.linalg import invert_lower
 from bayesgda.core.mixture import Mixture
@@ -146,7 +145,9 @@ class _Updated:
         self.log_pivots = np.log(self.pivots).sum(-2) * (d if own.form == "scalar" else 1)
         self.noise = rng.standard_normal((*size, K, d, 1))
         if own.form == "full":
-            self.roots = np.tril(bartlett, -1) + embed(self.pivots[..., 0])
+            # Both ways, and by component: (2, atoms, K, replicates, d, d).
+            self.roots = np.array([bartlett.swapaxes(1, 2)] * 2, order="C")
+            self.roots[..., range(d), range(d)] = self.pivots[..., 0].swapaxes(2, 3)
         self.levels = (np.arange(n_each)[:, None, None] + rng.random((*size, 1, 1))) / n_each
 
         # The weights given one more row in component k, for each k: (atoms, replicates, K, k).
@@ -180,7 +181,7 @@ class _Updated:
         growth = 1 + (v**2 if own.form == "diagonal" else _dot(v, v)[..., None, :])
         if own.form == "full":
             z -= v * (_dot(v, z)[..., None, :] / (growth + np.sqrt(growth)))
-            z = self.roots[1] @ z
+            z = self.roots[1].swapaxes(1, 2) @ z
         else:
             pivots = self.pivots[1] if own.shared else np.where(is_own, *self.pivots[::-1])
             z *= pivots / np.sqrt(growth)
@@ -196,18 +197,13 @@ class _Updated:
         kept = strength / (strength + 1)
         growth = 1 + kept * _dot(gaps, gaps)
         shortened = gaps * (kept / np.sqrt(growth))[..., None, :]
-        for maps, z in zip(self._maps, (gaps[:, 0], shortened[:, 0]), strict=True):
-            padded = np.concatenate([z, np.ones((*z.shape[:2], 1, z.shape[3]))], axis=2)
-            z = (maps @ padded).reshape(*z.shape[:2], is_own.shape[1], *z.shape[2:])
-            distances.append(_dot(z, z).swapaxes(1, 2))
+        for added, (roots, z) in enumerate(zip(self.roots, (gaps, shortened), strict=True)):
+            (n_atoms, K, n_each, d, _), B = roots.shape, z.shape[-1]
+            z = roots.reshape(n_atoms, K, n_each * d, d) @ z[:, 0]
+            z = z.reshape(n_atoms, K, n_each, d, B).swapaxes(1, 2)
+            z -= self.noise / np.sqrt(strength + added)[..., None]
+            distances.append(_dot(z, z))
         return np.where(is_own, *distances[::-1]), is_own * np.log(growth)
-
-    @cached_property
-    def _maps(self) -> Array:
-        """From ``(gap, 1)`` to residuals, without and with the row: (2, atoms, K, all, d + 1)."""
-        strengths = np.add.outer([0, 1], self.atoms.strength)[..., None, None]
-        maps = np.concatenate([self.roots, -self.noise / np.sqrt(strengths)], -1).swapaxes(2, 3)
-        return maps.reshape(*maps.shape[:3], -1, maps.shape[-1])
 
 
 def _dot(a: Array, b: Array) -> Array:
