@@ -13,7 +13,7 @@ from functools import partial
 
 import jax
 import numpy as np
-from timing import clusters, per_iteration, report, seconds
+from timing import clusters, em_steps, per_iteration, report, seconds
 
 import bayesgda as bg
 
@@ -28,16 +28,15 @@ ITERATIONS = (
 )
 
 
-def _steps(X, start, kind, n):
-    return bg.GMM(start.n_components, covariance_type=kind, init=start, tol=0, max_iter=n).fit(X)
-
-
 def measure():
     """Yield each case's name, first and warm seconds, and fitted means."""
     n_steps = 20 if jax.default_backend() == "cpu" else 400  # enough to outweigh copying the rows
     for kind, shape in ITERATIONS:
         X, y = clusters(*shape)
-        run, begun = partial(_steps, X, bg.GDA(kind).fit(X, y).mixture_, kind), time.perf_counter()
+        run, begun = (
+            partial(em_steps, X, bg.GDA(kind).fit(X, y).mixture_, kind),
+            time.perf_counter(),
+        )
         means = run(5).means_
         first = time.perf_counter() - begun
         warm = per_iteration(run, n_steps, partial(seconds, compiles=False))

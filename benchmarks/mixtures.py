@@ -14,7 +14,17 @@ from arviz_stats.base import array_stats
 from numpyro.infer import MCMC, NUTS
 from scipy.optimize import linear_sum_assignment
 from sklearn.mixture import GaussianMixture
-from timing import at_best_threads, clusters, in_r, load, per_iteration, report, seconds
+from timing import (
+    at_best_threads,
+    clusters,
+    em_steps,
+    hardware_limits,
+    in_r,
+    load,
+    per_iteration,
+    report,
+    seconds,
+)
 
 import bayesgda as bg
 from bayesgda.core.threads import map_threads, n_cores
@@ -54,32 +64,33 @@ def _pomegranate(X, start, kind, steps):
     GeneralMixtureModel(parts, max_iter=steps, tol=-np.inf).fit(X)
 
 
-def _ours(X, start, kind, steps):
-    return bg.GMM(start.n_components, covariance_type=kind, init=start, tol=0, max_iter=steps).fit(
-        X
-    )
-
-
 def em_iteration():
     """An EM iteration from the same start; gmmx and pomegranate run in float32."""
-    square = np.random.default_rng(0).normal(size=(2000, 2000))
-    peak = 2 * 2000**3 / seconds(lambda: square @ square)
+    peak, bandwidth = hardware_limits()
     full = (
-        (1_000_000, 1, 3),
-        (200_000, 3, 6),
-        (120_000, 10, 7),
-        (60_000, 20, 12),
-        (30_000, 60, 8),
-        (20_000, 200, 3),
+        (800_000, 1, 4),
+        (400_000, 2, 5),
+        (200_000, 5, 6),
+        (100_000, 12, 9),
+        (50_000, 25, 10),
+        (30_000, 70, 6),
+        (20_000, 180, 4),
+        (12_000, 500, 3),
     )
-    diagonal = (200_000, 10, 8), (30_000, 500, 6)
+    diagonal = (250_000, 9, 7), (40_000, 400, 5)
     for kind, shapes in ("full", full), ("diag", diagonal):
         rows = []
         for n, d, K in shapes:
             X, y = clusters(n, d, K)
             start = bg.GDA(kind).fit(X, y).mixture_
-            ours = per_iteration(partial(_ours, X, start, kind), 40, partial(seconds, budget=3))
-            agreement = _ours(X, start, kind, 3).score(X), _scikit_learn(X, start, kind, 2).score(X)
+            n_steps = 40 if d < 100 or kind == "diag" else 12
+            ours = per_iteration(
+                partial(em_steps, X, start, kind), n_steps, partial(seconds, budget=3)
+            )
+            agreement = (
+                em_steps(X, start, kind, 3).score(X),
+                _scikit_learn(X, start, kind, 2).score(X),
+            )
             np.testing.assert_allclose(*agreement, rtol=1e-8)
             peers = {
                 "scikit-learn": per_iteration(
@@ -101,19 +112,23 @@ def em_iteration():
                 "ms": 1e3 * ours,
                 **{f"vs {k}": t / ours for k, t in peers.items()},
             }
-            rows.append({**row, "% of peak": 100 * flops / ours / peak})
-        title = f"EM, an iteration, {kind} (matrix-product peak {peak / 1e9:.0f} GFLOP/s)"
+            least = max(flops / peak, X.nbytes / bandwidth)
+            rows.append({**row, "% of limit": 100 * least / ours})
+        title = f"EM, an iteration, {kind} ({peak / 1e9:.0f} GFLOP/s, {bandwidth / 1e9:.0f} GB/s)"
         report(title, rows, [name for name in rows[0] if name.startswith("vs")])
 
 
 def em_whole():
     """A default fit, against the quickest scikit-learn setting to come within 1 of its own best."""
     sets = {name: (load(name)[0], K) for name, K in (("iris", 3), ("faithful", 3), ("Vehicle", 4))}
-    sets |= {shape: (clusters(*shape)[0], shape[2]) for shape in ((3000, 5, 4), (40_000, 8, 6))}
+    shapes = (3000, 5, 4), (15_000, 40, 4), (25_000, 3, 7), (40_000, 8, 6), (300_000, 12, 5)
+    sets |= {shape: (clusters(*shape)[0], shape[2]) for shape in shapes}
     rows = []
     for name, (X, K) in sets.items():
         ours, tried = bg.GMM(K, random_state=0), []
         own = seconds(partial(ours.fit, X))
+        single = bg.GMM(K, n_init=1, random_state=0)
+        once = seconds(partial(single.fit, X), 0.3)
         for n_init, tol in (1, 1e-3), (1, 1e-5), (1, 1e-7), (3, 1e-5):
             peer = GaussianMixture(K, n_init=n_init, tol=tol, max_iter=2000, random_state=0)
             tried.append((at_best_threads(partial(peer.fit, X), 0.2), peer.score(X) * len(X)))
@@ -125,9 +140,11 @@ def em_whole():
                 "ms": 1e3 * own,
                 "vs scikit-learn": theirs / own,
                 "log-likelihood ahead": round(ours.log_likelihood_ - best, 2),
+                "one start: vs": theirs / once,
+                "one start: ahead": round(single.log_likelihood_ - best, 2),
             }
         )
-    report("EM, a whole fit", rows, ["vs scikit-learn"])
+    report("EM, a whole fit", rows, ["vs scikit-learn", "one start: vs"])
 
 
 def search():

@@ -10,8 +10,18 @@ from functools import partial
 
 import numpy as np
 from mixtures import em_iteration, em_whole, gibbs, nuts, search
+from profiles import profiles
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis, QuadraticDiscriminantAnalysis
-from timing import at_best_threads, clusters, in_fresh_process, load, main, report, seconds
+from timing import (
+    at_best_threads,
+    clusters,
+    hardware_limits,
+    in_fresh_process,
+    load,
+    main,
+    report,
+    seconds,
+)
 
 import bayesgda as bg
 
@@ -24,7 +34,7 @@ def classifiers():
         bg.LDA: [LinearDiscriminantAnalysis(solver) for solver in ("svd", "lsqr", "eigen")],
         bg.QDA: [QuadraticDiscriminantAnalysis(solver=solver) for solver in ("svd", "eigen")],
     }
-    rows = []
+    rows, (peak, bandwidth) = [], hardware_limits()
     for shape in "iris", *shapes:
         X, y = sets[shape] if shape in sets else clusters(*shape)
         for model, rivals in peers.items():
@@ -44,6 +54,12 @@ def classifiers():
                 time = seconds(partial(ours.predict_proba, new))
                 theirs = at_best_threads(partial(rivals[0].predict_proba, new))
                 row |= {f"{name}, ms": 1e3 * time, f"{name} vs": theirs / time}
+            # A fit needs half of X'X; a prediction, K triangular products or one thin one.
+            (n, d), K = X.shape, len(ours.classes_)
+            flops = {"fit": n * d * d, "predict": n * K * d * (d if model is bg.QDA else 2)}
+            for name, moved in ("fit", X.nbytes + y.nbytes), ("predict", X.nbytes + 8 * n * K):
+                least = max(flops[name] / peak, moved / bandwidth)
+                row[f"{name}, % of limit"] = round(1e5 * least / row[f"{name}, ms"])
             rows.append(row)
     report("Classifiers against scikit-learn", rows)
 
@@ -153,4 +169,4 @@ def others():
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     with_r = [search, gibbs] if shutil.which("Rscript") else []
-    main([em_iteration, em_whole, classifiers, *with_r, nuts, cold, memory, others])
+    main([em_iteration, em_whole, classifiers, *with_r, nuts, cold, memory, others, profiles])

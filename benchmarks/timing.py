@@ -13,6 +13,8 @@ import numpy as np
 import pandas as pd
 from threadpoolctl import threadpool_limits
 
+import bayesgda as bg
+
 HERE = Path(__file__).parent
 
 
@@ -31,6 +33,20 @@ def seconds(function, budget=1.0, compiles=True):
 def per_iteration(run, steps, timer=seconds):
     """Subtract a short run from a long one, so that no library is charged for setting up."""
     return (timer(partial(run, steps + 2)) - timer(partial(run, 2))) / steps
+
+
+def em_steps(X, start, kind, steps):
+    """Take exactly this many EM steps from a mixture."""
+    model = bg.GMM(start.n_components, covariance_type=kind, init=start, tol=0, max_iter=steps)
+    return model.fit(X)
+
+
+def hardware_limits():
+    """Return the FLOP/s of a large matrix product and the bytes a second of a large read."""
+    square, long = np.random.default_rng(0).normal(size=(2000, 2000)), np.ones(2**26)
+    return 2 * 2000**3 / seconds(lambda: square @ square), long.nbytes / seconds(
+        lambda: long @ long
+    )
 
 
 def at_best_threads(function, budget=0.5):

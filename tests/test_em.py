@@ -110,3 +110,10 @@ def test_searches_folds_and_tolerances_share_programs():
     bg.GMMSearch(random_state=1).fit(X[:110])
     bg.GMM(5, covariance_type="VEE", tol=1e-5, random_state=0).fit(X[20:])
     assert programs() == after
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_merges_and_splits_reach_what_restarted_scikit_learn_does_on_rugged_data(seed):
+    X = load("Vehicle")[0].to_numpy(float)
+    peer = GaussianMixture(4, n_init=3, tol=1e-5, max_iter=2000, random_state=0).fit(X)
+    assert bg.GMM(4, random_state=seed).fit(X).score(X) >= peer.score(X)

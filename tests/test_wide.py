@@ -42,3 +42,24 @@ def test_the_prior_s_density_matches_scipy():
     pairs = zip(draw.means[0], draw.covariances[0], strict=True)
     expected = sum(stats.multivariate_normal(cov=s).logpdf(m) for m, s in pairs)
     assert_allclose(log_prior(fit._posterior_.priors[0], draw, None)["means"], expected)
+
+
+@pytest.mark.parametrize(("noise", "is_kept"), [(0.0, False), (1e-9, True), (1e-3, True)])
+def test_a_sum_among_many_columns_is_told_from_a_near_one(noise, is_kept):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(900, 50)).cumsum(1) * np.geomspace(1e-3, 1e3, 50)
+    X[:, 40] = X[:, :40] @ rng.normal(size=40)
+    X[:, 40] += noise * X[:, 40].std() * rng.normal(size=900)
+    kept = bg.GDA("diag").fit(X, np.arange(900) % 2).kept_features_
+    assert kept.tolist() == [j for j in range(50) if is_kept or j != 40]
+
+
+def test_a_wide_table_of_repeats_on_all_cores_equals_its_weighted_rows():
+    rng = np.random.default_rng(0)
+    labels = np.arange(3000) % 2
+    X = rng.normal(size=(3000, 100)) + 0.3 * labels[:, None]
+    options = {"n_components": 2, "tol": 0, "max_iter": 3}
+    repeated = bg.GMM(init=np.tile(labels, 3), **options).fit(np.tile(X, (3, 1)))
+    weighted = bg.GMM(init=labels, **options).fit(X, sample_weight=np.full(3000, 3.0))
+    assert_allclose(repeated.covariances_, weighted.covariances_, atol=1e-10)
+    assert_allclose(repeated.log_likelihood_, 3 * repeated.score_samples(X).sum())

@@ -218,7 +218,7 @@ def normalise(log_joint: Array) -> tuple[Array, Array]:
     top = log_joint.max(0)
     relative = xp.exp(log_joint - top)
     total = relative.sum(0)
-    return relative / total, top + (np.log(total) if xp is np else _moderate_log(total))
+    return relative * (1 / total), top + (np.log(total) if xp is np else _moderate_log(total))
 
 
 def _moderate_log(values: Array) -> Array:

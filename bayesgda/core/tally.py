@@ -88,7 +88,7 @@ def _tally(rows: Rows, mixture: Mixture, owners: Array, key: Array) -> Tally:
     K, d = density.means.shape
     blocks = _Blocks(rows, density, owners, key)
     # The expansion has d^2/2 features a row; against few components they cost more than they save.
-    expands = density.is_diagonal or d <= min(6 * K, 64)
+    expands = density.is_diagonal or d <= min(8 * K, 64)
     if rows.width or not (expands or len(density.panels) > 1):
         return blocks.by_residuals().about(mixture.means)
     reach = jnp.abs(density.means) + jnp.sqrt(mixture.variances)
@@ -162,8 +162,9 @@ class _Blocks(NamedTuple):
             scores = Scores(density.log_joint(distances, d), distances, d, None)
             shares, precisions, totals = self._assign(scores, index, rng)
             masses = shares * precisions
-            # With three features, the product is too thin for XLA to hand to its fast kernels.
-            return features[:, None] * masses if d == 1 else features @ masses.T, totals
+            if d == 1:  # too thin a product for XLA's fast kernels; it is summed at the end
+                return features[:, None] * masses, totals
+            return features @ masses.T, totals
 
         sums, totals = self._sum(visit)
         sums = sums.sum(-1) if d == 1 else sums

@@ -12,7 +12,7 @@ from bayesgda.inference import learned
 from bayesgda.inference.conjugate import Conjugate
 from bayesgda.inference.context import Context
 from bayesgda.inference.dataset import Chunk, Dataset
-from bayesgda.inference.fitting import Explorer
+from bayesgda.inference.fitting import RIVAL_MARGIN, Explorer
 from bayesgda.inference.posterior import Posterior
 from bayesgda.inference.priors import (
     HierarchicalPrior,
@@ -28,7 +28,6 @@ from bayesgda.inference.supervised import maximise
 from bayesgda.inference.target import Prior, Start, Target
 
 _SCORED_ROWS = 1000  # rows on which the learned prior's candidates are compared
-_RIVAL_MARGIN = 5.0  # a mode within this log-likelihood of the best gets a chain of its own
 _MAX_REPEATS = 2_000_000
 
 
@@ -225,7 +224,7 @@ def _first_fits(
     ]
     if model.log_size_prior is None:
         best = by_size[0][0]
-        margin = best.log_likelihood - _RIVAL_MARGIN
+        margin = best.log_likelihood - RIVAL_MARGIN
         return problem, [
             f for f in by_size[0] if f.rank()[0] == best.rank()[0] and f.log_likelihood > margin
         ]

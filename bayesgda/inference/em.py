@@ -21,6 +21,7 @@ from bayesgda.core.tally import Tally, tally
 
 RUNNING, CONVERGED, COLLAPSED = range(3)
 DF_RANGE = 1.0, 200.0
+_HORIZON = 100  # passes over which a run's present pace is projected
 
 
 class Point(NamedTuple):
@@ -41,7 +42,7 @@ class Settings(NamedTuple):
     max_iter: Array
     tol: Array  # the gain in log-likelihood, per unit of weight, not worth waiting for
     leap_below: Array  # extrapolate only once a step gains less than this, in the same unit
-    to_beat: Array  # give up once this log-likelihood is out of reach within `max_iter`
+    to_beat: Array  # give up once this log-likelihood is out of reach
 
 
 class Run(NamedTuple):
@@ -143,9 +144,8 @@ def _advance(
     still |= ~leap & (settings.tol > 0) & (jnp.abs(gain) < 1e-16 * reach * n)
     converged = (checking & (remaining < settings.tol * n)) | still
     pace = (value - state.checkpoint) / 3
-    converged |= checking & (
-        value + 2 * pace * (settings.max_iter - state.n_iter) < settings.to_beat
-    )
+    horizon = jnp.minimum(settings.max_iter - state.n_iter, _HORIZON)
+    converged |= checking & (value + 2 * pace * horizon < settings.to_beat)
     return State(
         result,
         state.n_iter + 1,

@@ -15,6 +15,7 @@ from bayesgda.inference.starts import Partitioner, merges
 
 _SHORT_TOL, _SHORT_ITER = 1e-4, 20
 _FINALISTS = 3
+RIVAL_MARGIN = 5.0  # a mode within this log-likelihood of the best gets a chain of its own
 
 
 def unique_partitions(partitions: Iterable[Array], size: int, seen: set[bytes]) -> list[Array]:
@@ -116,7 +117,11 @@ class Explorer:
 
     def _finish(self, fits: list[Fit]) -> list[Fit]:
         most, tol = self.max_iter, self._at_least(1e-6 if self.problem.is_large else 0)
-        jobs = [Job(self.structure, f, most - f.n_iter, tol) for f in fits if f.n_iter < most]
+        # Once several starts agree on the best maximum, a run far behind need not be seen through.
+        leader = min(self._trials, key=Fit.rank)
+        is_settled = leader.flaw is None and sum(_is_same(leader, f) for f in self._trials) > 2
+        bar = leader.log_likelihood - RIVAL_MARGIN if is_settled else -np.inf
+        jobs = [Job(self.structure, f, most - f.n_iter, tol, bar) for f in fits if f.n_iter < most]
         spent = [f for f in fits if f.n_iter >= most]
         spent = [f._replace(converged=f.converged and self.tol >= _SHORT_TOL) for f in spent]
         return run_jobs(self.problem, jobs, on_sample=True) + spent
