@@ -19,6 +19,11 @@ _EXPLORING = {
     "their moments": "start",
     "EM runs": "run_jobs",
 }
+_CLASSIFYING = {
+    "checking cells and labels": "_read_training",
+    "class moments": "moments",
+    "factorising": "_fit_moments",
+}
 
 
 def _python_shares(function, parts):
@@ -70,3 +75,9 @@ def profiles():
         shares = _python_shares(partial(model.fit, load(name)[0]), _EXPLORING)
         rows.append({"fit": f"{type(model).__name__}, {name}", **shares})
     report("Where a small fit goes, %", rows)
+
+    rows = []
+    for shape in (5_000_000, 1, 2), (1_000_000, 6, 3), (40_000, 500, 4):
+        shares = _python_shares(partial(bg.QDA().fit, *clusters(*shape)), _CLASSIFYING)
+        rows.append({"n, d, K": shape, **shares})
+    report("Where a QDA fit goes, %", rows)

@@ -1,7 +1,7 @@
 """Rows as compiled code takes them: in blocks, on the device that suits their size."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
@@ -25,20 +25,24 @@ class Rows:
     """
 
     values: Array  # (capacity, d, B), less `centre`
-    weights: Array  # (capacity, B)
+    weights: Array  # (capacity, B); if not `is_weighted`, (2, B): of a full block, and of the last
     labels: Array  # (capacity, B) classes, -1 where unknown; None if all are unknown
     centre: Array  # (d,)
     n_blocks: Array
     width: int = field(metadata={"static": True})  # at most this many NaN cells a row
-    is_weighted: bool = field(metadata={"static": True})  # if not, weights only mark the padding
+    is_weighted: bool = field(metadata={"static": True})
+
+    def block_weights(self, index: Array) -> Array:
+        """Return the weights of one block, (B,), or of several."""
+        return self.weights[index if self.is_weighted else 1 * (index == self.n_blocks - 1)]
 
     def joined(self) -> "Rows":
         """Return the blocks in use as one block, for work that needs all rows at once."""
-        blocks = {"values": self.values, "weights": self.weights, "labels": self.labels}
-        used = jax.tree.map(
-            lambda all_: np.hstack([*np.asarray(all_)[: int(self.n_blocks)]])[None], blocks
-        )
-        return replace(self, **used, n_blocks=np.int32(1))
+        rows = jax.tree.map(np.asarray, self)
+        used = np.arange(rows.n_blocks)
+        blocks = *take((rows.values, rows.labels), used), rows.block_weights(used)
+        values, labels, weights = jax.tree.map(lambda parts: np.hstack([*parts])[None], blocks)
+        return Rows(values, weights, labels, rows.centre, np.int32(1), self.width, True)
 
 
 class Layout(NamedTuple):
@@ -63,7 +67,8 @@ class Layout(NamedTuple):
             return cls(2 ** min(most, 2 * n_rows - 1).bit_length() // 2, 1, device)
         # This many threads make the least of ``seconds / n + n * _CALL``.
         n_threads = min(max(round(math.sqrt(seconds / _CALL)), 1), n_cores())
-        return cls(1024 if n_features <= 2 else 512 if n_features <= 12 else 256, n_threads)
+        # The expansion's features grow as d^2; past 64 columns, panels take over from them.
+        return cls(512 if n_features <= 8 else 128 if 16 < n_features <= 64 else 256, n_threads)
 
 
 FEW_ROWS = Layout()
@@ -107,7 +112,10 @@ def _pack(
 
     values = blocked(X, centre, np.float64)
     values[:n_blocks] -= centre[:, None]
-    weights = blocked(np.broadcast_to(1.0, n) if weights is None else weights, 0.0, np.float64)
+    if is_weighted:
+        weights = blocked(weights, 0.0, np.float64)
+    else:
+        weights = 1.0 * (np.arange(size) < [[size], [n - (n_blocks - 1) * size]])
     labels = None if labels is None else blocked(labels, -1, np.int32)
     rows = Rows(values, weights, labels, centre, np.int32(n_blocks), width, is_weighted)
     return place(rows, layout.device)

@@ -206,14 +206,14 @@ class _Blocks(NamedTuple):
         self, scores: Scores, index: Array, rng: Stream | None
     ) -> tuple[Array, Array, _Totals]:
         """Return each row's weighted shares and Student-t precisions, and the block's totals."""
-        (labels, weights), df = take((self.rows.labels, self.rows.weights), index), self.density.df
+        labels, weights = take(self.rows.labels, index), self.rows.block_weights(index)
         shares, log_density = normalise(restrict(scores.log_joint, labels, self.owners))
         if rng is not None:
             shares = draw_shares(shares, rng)
         support = jnp.where(weights > 0, shares, 0.0).sum(-1) if self.rows.is_weighted else None
         shares *= weights
         totals = _Totals(weights * log_density, None, support, None)
-        if df is None:
+        if (df := self.density.df) is None:
             return shares, np.ones((1, 1)), totals
         shape, rate = (df[:1] + scores.n_observed) / 2, (df[:, None] + scores.distances) / 2
         totals = totals._replace(counts=shares.sum(-1))
