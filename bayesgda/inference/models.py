@@ -63,7 +63,9 @@ def model(target: Target, chart: Array = None) -> Mixture:
             density = mixture.replace(means=mixture.means - rows.centre).density()
             scores = density.score(rows.values[0], rows.width).log_joint
             labels = None if rows.labels is None else rows.labels[0]
-            value += rows.weights[0] @ jax.nn.logsumexp(restrict(scores, labels, target.owners), 0)
+            value += rows.block_weights(0) @ jax.nn.logsumexp(
+                restrict(scores, labels, target.owners), 0
+            )
     numpyro.factor("log_likelihood", value)
     return mixture
 

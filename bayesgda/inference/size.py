@@ -54,7 +54,7 @@ def split_or_merge(target: Target, mixture: Mixture, rng: Stream) -> tuple[Momen
     same proposal, fitted to the union of their clusters.
     """
     rows, prior = target.evidence[0], target.prior
-    x, live = rows.values[0] + rows.centre[:, None], rows.weights[0]
+    x, live = rows.values[0] + rows.centre[:, None], rows.block_weights(0)
     shares, log_density = normalise(mixture.density().score(x).log_joint)
     members = draw_shares(shares, rng) * live
     moments = _summarise(x, members, prior.is_diagonal)
