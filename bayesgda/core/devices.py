@@ -24,9 +24,9 @@ def _processor() -> jax.Device | None:
 
 
 def accelerator() -> jax.Device | None:
-    """Return JAX's first accelerator, if there is one."""
+    """Return JAX's first GPU, if there is one. TPUs and Apple's chips lack float64."""
     device = jax.local_devices()[0]
-    return None if device.platform == "cpu" else device
+    return device if device.platform in ("gpu", "cuda", "rocm") else None
 
 
 @contextmanager
