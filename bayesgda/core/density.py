@@ -174,7 +174,7 @@ def with_ones(x: Array, origin: Array = 0.0) -> Array:
     if xp is not np:
         return xp.concatenate([xp.ones_like(x[:1]), x - origin])
     # Wide rows are quicker to leave as they lie in memory, and narrow ones to turn.
-    out = np.empty_like(x, shape=(len(x) + 1, x.shape[1]), order="K" if len(x) > 24 else "C")
+    out = np.empty_like(x, float, shape=(len(x) + 1, x.shape[1]), order="K" if len(x) > 24 else "C")
     out[0] = 1
     np.subtract(x, origin, out=out[1:])
     return out

@@ -172,7 +172,10 @@ class _Updated:
         return log_joint.transpose(1, 2, 0), np.repeat(log_weights.T, chosen.shape[1], axis=1)
 
     def _general(self, gaps: Array, is_own: Array) -> tuple[Array, Array]:
-        """Return the squared distances to the drawn means, and ``log|I + v v'|``."""
+        """Return the squared distances to the drawn means, and ``log|I + v v'|``.
+
+        Full covariances come here only if shared.
+        """
         own, is_own = self.atoms, is_own[:, :, :, None]
         strength = own.strength[..., None, None]
         kept = strength / (strength + 1)
