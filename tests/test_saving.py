@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from fixtures import make
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import BaseEstimator, clone
 from sklearn.model_selection import RepeatedStratifiedKFold
@@ -213,15 +214,32 @@ def test_a_name_outside_the_format_is_not_imported():
     assert "tabnanny" not in sys.modules
 
 
+FIXTURES = sorted((ROOT / "tests" / "fixtures").glob("format_*/*.nc"))
+
+
+def test_there_are_files_of_every_format():
+    for version in range(1, saving.FORMAT_VERSION + 1):
+        files = [file for file in FIXTURES if file.parent.name == f"format_{version}"]
+        assert {type(bg.load(file)) for file in files} == set(ESTIMATORS.values())
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # ArviZ's, about chains of ten draws
+@pytest.mark.parametrize("file", FIXTURES, ids=lambda file: f"{file.parent.name}/{file.stem}")
+def test_an_old_file_gives_what_it_gave_also_once_saved_again(file, path):
+    expected = json.loads((file.parent / "expected.json").read_text())["expected"][file.stem]
+    for model in bg.load(file), reloaded(bg.load(file), path):
+        seen = make.observe(model)
+        assert seen.keys() >= expected.keys()
+        assert set(seen["options"]) >= set(expected["options"])
+        for name in expected.keys() - {"options"}:
+            if np.asarray(expected[name]).dtype.kind == "f":
+                assert_allclose(seen[name], expected[name], rtol=1e-7, atol=1e-12, err_msg=name)
+            else:
+                assert seen[name] == expected[name], name
+
+
 @pytest.mark.parametrize("version", range(1, saving.FORMAT_VERSION + 1))
-def test_files_of_every_format_still_load(version):
-    folder = ROOT / "tests" / "fixtures" / f"format_{version}"
-    record = json.loads((folder / "expected.json").read_text())
-    X = pd.DataFrame(record["rows"], columns=record["columns"])
-    for name, results in record["expected"].items():
-        model = bg.load(folder / f"{name}.nc")
-        for method, expected in results.items():
-            check = assert_array_equal if method == "predict" else assert_allclose
-            check(getattr(model, method)(X), expected)
-        if hasattr(model, "draws_"):
-            assert np.isfinite(model.summary()["mean"]).all()
+def test_every_kind_of_value_in_an_old_file_is_kept(version, path):
+    model = bg.load(ROOT / "tests" / "fixtures" / f"format_{version}" / "values.nc")
+    for values in model.unlabeled, reloaded(model, path).unlabeled:
+        assert repr(values) == repr(make.unusual_values())
