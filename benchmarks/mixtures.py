@@ -27,7 +27,7 @@ from timing import (
 )
 
 import bayesgda as bg
-from bayesgda.core.threads import map_threads, n_cores
+from bayesgda.backend.threads import map_threads, n_cores
 
 
 def _scikit_learn(X, start, kind, steps):

@@ -15,14 +15,14 @@ from timing import clusters, em_steps, load, report
 import bayesgda as bg
 
 _EXPLORING = {
-    "making starts": "partition",
+    "making starts": "fresh",
     "their moments": "start",
-    "EM runs": "run_jobs",
+    "EM runs": "make_runs",
 }
 _CLASSIFYING = {
     "checking cells and labels": "_read_training",
     "class moments": "moments",
-    "factorising": "_fit_moments",
+    "factorising": "fit_moments",
 }
 
 

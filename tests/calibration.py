@@ -19,14 +19,14 @@ from typing import NamedTuple
 import jax
 import numpy as np
 from scipy import special, stats
+from support import build_prior
 
 import bayesgda as bg
 from bayesgda.core.moments import Moments
 from bayesgda.core.rows import pack
-from bayesgda.core.structures import CODES, Structure
-from bayesgda.inference import gibbs, nuts
-from bayesgda.inference.context import Context
-from bayesgda.inference.target import Start, Target
+from bayesgda.core.structures import CODES
+from bayesgda.posterior import gibbs, nuts
+from bayesgda.posterior.target import Start, Target
 
 CONJUGATE = ("EII", "VII", "EEI", "VVI", "EEE", "VVV")
 FALSE_ALARM = 0.01  # the chance that a whole run of correct samplers fails
@@ -301,19 +301,16 @@ def quantities(case, parameters, rows=None):
 # The samplers under test.
 
 
-def build_prior(case):
+def prior_model(case):
     """Return the prior as the samplers take it."""
-    K, d = case.n_components, case.d
-    unused = Moments(np.ones(K), np.zeros((K, d)), np.ones((K, d)), np.ones(K))
-    context = Context(Structure(*case.code), unused, K, np.ones(d, bool), np.zeros(d))
-    return case.public_prior().fill(context).build(context)
+    return build_prior(case.public_prior(), case.code, case.n_components, case.d)
 
 
 def draw_posterior(case, prior, rows, guess, n_warmup, n_draws, rng, row_weight=1.0):
     """Run one chain from `guess`, which knows nothing of the truth."""
     (X, labels), K, seed = rows, case.n_components, int(rng.integers(2**62))
     guessed = np.where(labels < 0, np.arange(N_ROWS) % K, labels)
-    moments = Moments.of_rows(np.nan_to_num(X), guessed, None, K, prior.is_diagonal)
+    moments = Moments.of_rows(np.nan_to_num(X), guessed, None, K, prior.layout)
     evidence = moments = jax.tree.map(lambda part: row_weight * part, moments)
     if case.labels != "all" or case.missing or case.df:
         known = None if case.labels == "none" else labels
@@ -328,12 +325,15 @@ def draw_posterior(case, prior, rows, guess, n_warmup, n_draws, rng, row_weight=
         case.df == "auto",
     )
     mixture = bg.Mixture(*guess[:3])
-    mixture = mixture.replace(factor=mixture.variances**0.5) if prior.is_diagonal else mixture
+    mixture = (
+        mixture.replace(factor=mixture.variances**0.5) if prior.layout.is_diagonal else mixture
+    )
     start = Start(mixture, moments)
     if case.sampler == "exact":
-        draws = prior.condition(moments).draw(rng, (1, n_draws))
+        draws = prior.closed_form().condition(moments).draw(rng, (1, n_draws))
     elif case.sampler == "gibbs":
-        draws = gibbs.sample(target, [gibbs.begin(target, start, seed)], n_warmup, n_draws)[1].draws
+        state = gibbs.GibbsState.begin(target, start, seed)
+        draws = gibbs.sample(target, [state], n_warmup, n_draws)[1].draws
     else:
         draws = nuts.sample(target, [start], np.array([seed]), n_warmup, n_draws).draws
     df = None if case.df is None else draws.df[..., 0]
@@ -378,7 +378,7 @@ def _generator(case, test):
 
 def check_ranks(case, effort):
     """Run simulation-based calibration."""
-    rng, prior, departures = _generator(case, "ranks"), build_prior(case), []
+    rng, prior, departures = _generator(case, "ranks"), prior_model(case), []
     pool = draw_prior(case, 2 * effort.n_data_sets, rng)
     for i in range(effort.n_data_sets):
         rows = draw_rows(case, pool(i), rng)
@@ -402,7 +402,7 @@ def check_prior(case, effort):
     rng, n = _generator(case, "prior"), effort.n_prior_draws
     direct = draw_prior(case, n, rng)
     rows = draw_rows(case, direct(0), rng)
-    draws = draw_posterior(case, build_prior(case), rows, direct(1), effort.n_warmup, n, rng, 0.0)
+    draws = draw_posterior(case, prior_model(case), rows, direct(1), effort.n_warmup, n, rng, 0.0)
     names, expected = quantities(case, direct)
     ranks = stats.rankdata(np.vstack([quantities(case, draws)[1], expected]), axis=0) / (2 * n)
     both = np.stack([ranks, np.abs(ranks - 0.5)], axis=1)

@@ -7,6 +7,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from bayesgda.core.moments import Moments
+from bayesgda.core.scatter import DiagonalScatter
+from bayesgda.core.specification import Specification
+from bayesgda.core.structures import Structure
+from bayesgda.priors.scales import PriorScales
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -29,6 +35,14 @@ def two(n=50, d=2, gap=4.0, seed=0):
     X = np.random.default_rng(seed).normal(size=(2 * n, d))
     X[:, 0] += gap * y
     return X, y
+
+
+def build_prior(prior, code, K, d):
+    """Return a prior that takes nothing from the data, as the samplers take it."""
+    assert not prior.left_out()
+    unused = Moments(np.ones(K), np.zeros((K, d)), DiagonalScatter(np.ones((K, d))), np.ones(K))
+    filled = prior.fill(PriorScales(Structure(*code), unused, np.ones(d, bool)))
+    return filled.build(Specification(Structure(*code), (K,)), d)
 
 
 def simulate_structure(code, n, seed):

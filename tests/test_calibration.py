@@ -7,7 +7,7 @@ import pytest
 from calibration import CONJUGATE, Case, Effort, all_cases, check, threshold
 
 from bayesgda.core.structures import CODES
-from bayesgda.inference import conjugate, structured
+from bayesgda.priors import conjugate, orientations
 
 QUICK = {
     "exact": Effort(200, 0, 30, 4000),
@@ -62,6 +62,6 @@ def test_a_miscounted_degree_of_freedom_is_noticed(monkeypatch):
 
 
 def test_an_orientation_step_that_half_ignores_the_rows_is_noticed(sabotage):
-    terms = structured.pair_terms
-    sabotage(structured, "pair_terms", lambda *args: (terms(*args)[0], 0 * terms(*args)[1]))
+    terms = orientations.pair_terms
+    sabotage(orientations, "pair_terms", lambda *args: (terms(*args)[0], 0 * terms(*args)[1]))
     assert p_value(Case("EEV", "gibbs")) < LIMIT

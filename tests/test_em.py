@@ -10,7 +10,7 @@ from support import load, reference, simulate_structure, two
 
 import bayesgda as bg
 from bayesgda.core.structures import CODES
-from bayesgda.inference import em
+from bayesgda.mle import em
 
 
 @pytest.mark.parametrize("name", ["iris", "wine", "faithful", "galaxies", "diabetes"])

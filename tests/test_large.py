@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from support import two
 
 import bayesgda as bg
-from bayesgda.inference.dataset import Dataset
+from bayesgda.data.dataset import Dataset
 
 
 def sampled(n, size=4096):

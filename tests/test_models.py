@@ -11,15 +11,13 @@ import numpyro.distributions as dist
 import pytest
 from numpyro.infer.util import log_density
 from scipy import stats
-from support import ROOT, two
+from support import ROOT, build_prior, two
 
 import bayesgda as bg
 from bayesgda.core.moments import Moments
 from bayesgda.core.rows import pack
-from bayesgda.core.structures import Structure
-from bayesgda.inference import models
-from bayesgda.inference.context import Context
-from bayesgda.inference.target import Target
+from bayesgda.posterior.model import model as packaged_model
+from bayesgda.posterior.target import Target
 
 K, D = 3, 2
 
@@ -36,8 +34,7 @@ def test_packaged_log_density_is_the_textbook_one(name, code, by_row):
     rng = np.random.default_rng(0)
     X, y = rng.normal(1, 2, (20, D)), rng.integers(K, size=20)
     moments = Moments.of_rows(X, y, None, K)
-    context = Context(Structure(*code), moments, K, np.ones(D, bool), np.zeros(D))
-    prior = bg.NormalInverseWishart(0, 0.1, D + 2, 1).fill(context).build(context)
+    prior = build_prior(bg.NormalInverseWishart(0, 0.1, D + 2, 1), code, K, D)
     labels = None if name == "mixture" else y
     target = Target(prior, pack(X, labels, None, X.mean(0)) if by_row else moments, np.arange(K))
     textbook, arguments = program(name)["model"], (X, K) if labels is None else (X, y, K)
@@ -45,7 +42,7 @@ def test_packaged_log_density_is_the_textbook_one(name, code, by_row):
     @jax.jit
     def both(values):
         own = {**values, "cholesky": values["cholesky"][0]} if name == "lda" else values
-        packaged = log_density(models.model, (target,), {}, values)[0]
+        packaged = log_density(packaged_model, (target,), {}, values)[0]
         return packaged, log_density(textbook, arguments, {}, own)[0]
 
     for _ in range(3):

@@ -1,4 +1,4 @@
-"""Every kernel and layout of the pass over rows gives the sums that SciPy's densities imply."""
+"""Every kernel and blocking of the pass over rows gives the sums that SciPy's densities imply."""
 
 import jax
 import numpy as np
@@ -8,16 +8,17 @@ from scipy import special, stats
 from support import load
 
 import bayesgda as bg
-from bayesgda.core.density import normalise
-from bayesgda.core.devices import compiled
-from bayesgda.core.rows import Layout, pack
+from bayesgda.backend.devices import compiled
+from bayesgda.core.bayes_rule import normalise
+from bayesgda.core.e_step import e_step
+from bayesgda.core.rows import Blocking, pack
 from bayesgda.core.structures import CODES, Structure
-from bayesgda.core.tally import tally
-from bayesgda.inference.dataset import Dataset
-from bayesgda.inference.problem import SLOTS, Problem
-from bayesgda.inference.runs import Job, run_jobs
+from bayesgda.data.dataset import Dataset
+from bayesgda.mle.problem import SLOTS, Problem
+from bayesgda.mle.runs import Effort, RunPlan, make_runs
+from bayesgda.mle.starts import Partitioner
 
-visit = compiled(tally)
+visit = compiled(e_step)
 
 
 def random_mixture(d, apart, is_diagonal, df):
@@ -47,8 +48,8 @@ def test_a_pass_matches_scipy(d, apart, is_diagonal, df, is_marked, accelerated)
     X, truth = mixture.sample(700, rng)
     weights = rng.gamma(1, size=700) if is_marked else None
     labels = np.where(rng.random(700) < 0.3, truth, -1) if is_marked else None
-    layout = Layout(512, 1, jax.local_devices()[0]) if accelerated else Layout()
-    seen = visit(pack(X, labels, weights, X.mean(0), layout), mixture, np.arange(3))
+    blocking = Blocking(512, 1, jax.local_devices()[0]) if accelerated else Blocking()
+    seen = visit(pack(X, labels, weights, X.mean(0), blocking), mixture, np.arange(3))
 
     parts = list(zip(mixture.means, mixture.covariances, strict=True))
     family = stats.multivariate_normal if df is None else lambda *a: stats.multivariate_t(*a, df)
@@ -65,7 +66,9 @@ def test_a_pass_matches_scipy(d, apart, is_diagonal, df, is_marked, accelerated)
         scatter = masses.sum() * np.cov(X.T, aweights=masses, ddof=0).reshape(d, d)
         assert_allclose(seen.moments.means[k], np.average(X, 0, masses), rtol=1e-11)
         assert_allclose(
-            seen.moments.scatters[k], scatter.diagonal() if is_diagonal else scatter, atol=1e-6
+            seen.moments.scatters.values[k],
+            scatter.diagonal() if is_diagonal else scatter,
+            atol=1e-6,
         )
 
 
@@ -80,14 +83,16 @@ def test_the_compiled_log_density_and_its_gradient_keep_every_digit():
 
 def test_a_run_ends_the_same_alone_and_in_a_batch():
     problem = Problem(Dataset(load("iris")[0]), slots=SLOTS)
-    partition, rng = problem.partitioner(False), np.random.default_rng(0)
-    jobs = [
-        Job(Structure(*code), problem.start(partition(K, 1, "auto", rng), K), 3 * K + i, 0.0)
+    partition, rng = Partitioner(problem.sample).partition, np.random.default_rng(0)
+    plans = [
+        RunPlan(
+            Structure(*code), problem.start(partition(K, 1, "auto", rng), K), Effort(3 * K + i, 0.0)
+        )
         for K in (2, 3, 4)
         for i, code in enumerate(CODES[:8])
     ]
-    for job, fit in zip(jobs, run_jobs(problem, jobs), strict=True):
-        (alone,) = run_jobs(problem, [job])
-        assert (fit.structure, fit.n_iter) == (job.structure, job.max_iter)
+    for plan, fit in zip(plans, make_runs(problem, plans), strict=True):
+        (alone,) = make_runs(problem, [plan])
+        assert (fit.structure, fit.n_iter) == (plan.structure, plan.effort.max_iter)
         assert fit.log_likelihood == alone.log_likelihood
         assert_allclose(fit.mixture.factor, alone.mixture.factor, rtol=0)

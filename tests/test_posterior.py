@@ -10,10 +10,10 @@ from sklearn.metrics import adjusted_rand_score
 from support import load, two
 
 import bayesgda as bg
-from bayesgda.core.arrays import take
-from bayesgda.inference.diagnostics import diagnose
-from bayesgda.inference.relabel import find_orders, permute
-from bayesgda.inference.target import Chains
+from bayesgda.backend.trees import stack
+from bayesgda.posterior.diagnostics import diagnose
+from bayesgda.posterior.relabel import find_orders
+from bayesgda.posterior.target import Chains
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +36,7 @@ def test_arviz_reads_the_export(species):
     assert tree.posterior["covariances"].dims[2:] == ("component", "feature", "feature_bis")
     assert list(tree.posterior["feature"]) == list(X.columns)
     assert arviz_stats.summary(tree, var_names="means")["r_hat"].astype(float).max() <= 1.01
-    one = take(species.draws_, (1, 7))
+    one = species.draws_[1, 7]
     assert_allclose(tree.log_likelihood["x"][1, 7], one.log_prob(X))
     assert_allclose(
         tree.posterior_predictive["x"].std(("chain", "draw", "row")), X.std(), rtol=0.05
@@ -78,21 +78,18 @@ def test_orientations_mix_in_raw_units(code):
 
 def fake_draws(rng, centre):
     means = np.array([[0.0, 0.0], [0.0, centre]]) + 0.1 * rng.normal(size=(400, 2, 2))
-    return bg.Mixture.from_factor(rng.dirichlet([50, 50], 400), means, np.ones((400, 2, 2)))
+    return bg.Draws.from_factor(rng.dirichlet([50, 50], 400), means, np.ones((400, 2, 2)))
 
 
 def test_relabelling_undoes_switches_but_not_different_modes():
     rng = np.random.default_rng(0)
     chains = []
     for centre in 5.0, 9.0:
-        switched = permute(fake_draws(rng, centre), rng.permuted(np.tile([0, 1], (400, 1)), axis=1))
-        aligned = permute(switched, find_orders(switched, 0, np.zeros(2, int)))
+        switched = fake_draws(rng, centre).select(rng.permuted(np.tile([0, 1], (400, 1)), axis=1))
+        aligned = switched.select(find_orders(switched, 0, np.zeros(2, int)))
         assert aligned.means.std(0).max() < 0.12
         chains.append(aligned)
-    both = bg.Mixture.from_factor(
-        *(np.stack(pair) for pair in zip(*(c.tree_flatten()[0][:3] for c in chains), strict=True))
-    )
-    assert diagnose(Chains(both, None, None, None, {})).separate_modes
+    assert diagnose(Chains(stack(chains), stats={})).separate_modes
 
 
 def test_short_chains_give_one_warning():

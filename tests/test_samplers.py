@@ -11,8 +11,8 @@ from scipy import special, stats
 from support import load, two
 
 import bayesgda as bg
-from bayesgda.core.random import Stream, new_key
-from bayesgda.inference import models
+from bayesgda.backend.random import Stream, new_key
+from bayesgda.priors.orientations import log_sign_share
 
 MEAN, STRENGTH, DF, CONCENTRATION = np.array([0.5, -1.0, 0.0]), 0.4, 6.5, 1.5
 SCALE = np.array([[2.0, 0.5, -0.3], [0.5, 1.0, 0.2], [-0.3, 0.2, 3.0]])
@@ -79,7 +79,7 @@ def test_gibbs_visits_every_order_of_the_axes_in_proportion():
     scale = np.array([1.5, 1.0])
     prior = bg.StructuredPrior(shape=bg.ShapePrior(3.0, scale))
     model = bg.BayesianGDA("EEV", prior=prior, random_state=0).fit(X, y)
-    shapes = model._posterior_.chains.sites["shapes"][..., 0, :]
+    shapes = model.fitted_model().posterior.chains.sites["shapes"][..., 0, :]
     ratio = (shapes.max(-1) / shapes.min(-1)) ** 2
     # A ratio of variances, over the ratio of their scales, is F(3, 3).
     usual, swapped = (stats.f(3, 3, scale=s).pdf(ratio) for s in (1.5, 1 / 1.5))
@@ -90,7 +90,7 @@ def test_gibbs_visits_every_order_of_the_axes_in_proportion():
 def test_hierarchical_scale_settles_on_a_floor_far_above_the_data():
     prior = bg.HierarchicalPrior(scale=1.0, floor=100.0)
     model = bg.BayesianGDA("VVI", prior=prior, random_state=0).fit(*two())
-    stretch = model._posterior_.chains.sites["stretch"]
+    stretch = model.fitted_model().posterior.chains.sites["stretch"]
     assert stretch.min() > 100
     assert stretch.mean() < 103
 
@@ -99,7 +99,7 @@ def test_shares_of_a_rotations_reversed_copies_sum_to_one():
     cosines = np.diag(stats.special_ortho_group.rvs(4, random_state=0))
     signs = np.array([s for s in itertools.product([1, -1], repeat=4) if np.prod(s) == 1])
     with jax.enable_x64(True):
-        assert np.exp(models._log_sign_share(signs * cosines)).sum() == pytest.approx(1)
+        assert np.exp(log_sign_share(signs * cosines)).sum() == pytest.approx(1)
 
 
 def log_predictive(code, X, y, x, k):

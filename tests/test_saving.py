@@ -20,8 +20,9 @@ from sklearn.model_selection import RepeatedStratifiedKFold
 from support import ROOT, two
 
 import bayesgda as bg
-from bayesgda.report import saving
-from bayesgda.report.encoding import ESTIMATORS, Encoder, decode
+from bayesgda.io import files
+from bayesgda.io.estimators import ESTIMATORS
+from bayesgda.io.values import Encoder, decode
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayesgda.SamplingWarning")
 
@@ -109,7 +110,7 @@ def test_labels_and_column_names_keep_their_types(names, path):
     model = bg.QDA().fit(X, y)
     loaded = reloaded(model, path)
     assert repr(loaded.classes_) == repr(model.classes_)
-    assert repr(loaded._names_) == repr(model._names_)
+    assert repr(loaded.fitted_model().schema.names) == repr(model.fitted_model().schema.names)
     assert_array_equal(loaded.predict(X.iloc[:, ::-1]), model.predict(X), strict=True)
 
 
@@ -124,9 +125,9 @@ def test_labels_and_column_names_keep_their_types(names, path):
     ],
 )
 def test_values_survive_encoding(value):
-    encoder = Encoder()
+    encoder = Encoder({})
     text = json.dumps(encoder.encode(value, "value"), allow_nan=False)
-    assert repr(decode(json.loads(text), encoder.arrays.__getitem__)) == repr(value)
+    assert repr(decode(json.loads(text), encoder.arrays.__getitem__, {})) == repr(value)
 
 
 @pytest.mark.parametrize(
@@ -161,7 +162,7 @@ def test_a_prior_function_is_saved_by_name_only(path):
 
 
 def test_what_cannot_be_saved_is_named(path):
-    with pytest.raises(TypeError, match=r"QDA\.unlabeled.*Mark"):
+    with pytest.raises(TypeError, match=r"QDA\.options\.unlabeled.*Mark"):
         bg.save(bg.QDA(unlabeled=enum.Enum("Mark", "UNKNOWN").UNKNOWN), path)
     with pytest.raises(TypeError, match=r"save\(estimator, path\)"):
         bg.save(path, bg.QDA())
@@ -174,7 +175,7 @@ def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
         raise OSError("No space left on device")
 
     bg.save(bg.GMM(7), path)
-    monkeypatch.setattr(saving, "_write", disk_full)
+    monkeypatch.setattr(files, "_write", disk_full)
     with pytest.raises(OSError, match="No space"):
         bg.save(bg.GMM(2), path)
     assert os.listdir(path.parent) == [path.name]
@@ -203,14 +204,14 @@ def test_foreign_and_newer_files_are_refused(path):
     bg.save(bg.QDA().fit(*two()), path)
     assert xr.load_dataset(path, engine="h5netcdf").attrs["estimator"] == "QDA"
     with h5netcdf.File(path, "a") as file:
-        file.attrs["format_version"] = saving.FORMAT_VERSION + 1
+        file.attrs["format_version"] = files.FORMAT_VERSION + 1
     with pytest.raises(ValueError, match="newer format"):
         bg.load(path)
 
 
 def test_a_name_outside_the_format_is_not_imported():
     with pytest.raises(ValueError, match="not part of the format"):
-        decode(["tabnanny.NannyNag", {}], None)
+        decode(["tabnanny.NannyNag", {}], None, {})
     assert "tabnanny" not in sys.modules
 
 
@@ -218,9 +219,9 @@ FIXTURES = sorted((ROOT / "tests" / "fixtures").glob("format_*/*.nc"))
 
 
 def test_there_are_files_of_every_format():
-    for version in range(1, saving.FORMAT_VERSION + 1):
-        files = [file for file in FIXTURES if file.parent.name == f"format_{version}"]
-        assert {type(bg.load(file)) for file in files} == set(ESTIMATORS.values())
+    for version in range(1, files.FORMAT_VERSION + 1):
+        saved = [file for file in FIXTURES if file.parent.name == f"format_{version}"]
+        assert {type(bg.load(file)) for file in saved} == set(ESTIMATORS.values())
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # ArviZ's, about chains of ten draws
@@ -238,7 +239,7 @@ def test_an_old_file_gives_what_it_gave_also_once_saved_again(file, path):
                 assert seen[name] == expected[name], name
 
 
-@pytest.mark.parametrize("version", range(1, saving.FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", range(1, files.FORMAT_VERSION + 1))
 def test_every_kind_of_value_in_an_old_file_is_kept(version, path):
     model = bg.load(ROOT / "tests" / "fixtures" / f"format_{version}" / "values.nc")
     for values in model.unlabeled, reloaded(model, path).unlabeled:

@@ -44,7 +44,7 @@ def test_partial_fit_says_what_it_still_lacks():
 
 @pytest.mark.parametrize("model", [bg.QDA(), bg.GMM(2, covariance_type="VVI", random_state=0)])
 def test_a_mapped_file_is_streamed(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("bayesgda.core.threads._pool", lambda _: _TWO_THREADS)
+    monkeypatch.setattr("bayesgda.backend.threads._pool", lambda _: _TWO_THREADS)
     X, y = two(300_000, 20, gap=12)
     np.save(tmp_path / "X.npy", X.astype("f4"))
     mapped = np.load(tmp_path / "X.npy", mmap_mode="r")

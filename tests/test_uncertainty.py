@@ -32,8 +32,8 @@ def reweighted(draws, x):
     + [("VVV", None), ("EVV", None)],
 )
 def test_spread_equals_importance_sampling(code, prior, monkeypatch):
-    monkeypatch.setattr("bayesgda.inference.uncertainty.N_DRAWS", 100_000)
-    monkeypatch.setattr("bayesgda.inference.sampling.N_AVERAGED", 100_000)
+    monkeypatch.setattr("bayesgda.posterior.uncertainty.N_DRAWS", 100_000)
+    monkeypatch.setattr("bayesgda.posterior.sampling.N_AVERAGED", 100_000)
     X, y = two(7, 3, gap=2)
     fit = bg.BayesianGDA(code, prior=prior, n_draws=50_000, random_state=0).fit(X, y)
     new, draws = np.array([[1.0, 1.5, -1.0], [2.5, np.nan, 1.5]]), fit.draws_

@@ -10,8 +10,8 @@ from scipy import stats
 from support import two
 
 import bayesgda as bg
-from bayesgda.core.linalg import cholesky
-from bayesgda.inference.models import log_prior
+from bayesgda.backend.linalg import cholesky
+from bayesgda.posterior.model import log_prior
 
 
 def test_large_stacks_never_reach_lapack_whole():
@@ -38,10 +38,11 @@ def test_em_and_densities_match_scipy(n):
 def test_the_prior_s_density_matches_scipy():
     prior = bg.NormalInverseWishart(mean=0, mean_strength=1, df=50, scale=9)
     fit = bg.BayesianQDA(prior=prior, random_state=0).fit(*two(50, 40))
-    draw = fit._posterior_.few_draws(1)
+    posterior = fit.fitted_model().posterior
+    draw = posterior.few_draws(1)
     pairs = zip(draw.means[0], draw.covariances[0], strict=True)
     expected = sum(stats.multivariate_normal(cov=s).logpdf(m) for m, s in pairs)
-    assert_allclose(log_prior(fit._posterior_.priors[0], draw, None)["means"], expected)
+    assert_allclose(log_prior(posterior.candidates.models[0], draw, None)["means"], expected)
 
 
 @pytest.mark.parametrize(("noise", "is_kept"), [(0.0, False), (1e-9, True), (1e-3, True)])

@@ -1,1 +1,1 @@
-"""The mathematics: moments, covariance structures, mixtures and the pass over rows."""
+"""The model: covariances, moments, structures, mixtures, densities and the E-step."""

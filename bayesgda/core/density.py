@@ -1,180 +1,193 @@
-"""Gaussian and Student-t densities of a block of rows, stored (d, rows), with or without gaps."""
+"""Gaussian and Student-t densities of a block of rows, stored (d, B), with or without gaps.
+
+This, `gaps` and `e_step` are the kernels: they branch on the covariances' layout for speed.
+"""
+
+from __future__ import annotations
 
 import math
 from itertools import pairwise
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
-from bayesgda.core.arrays import Array, diagonal, embed, namespace, special
-from bayesgda.core.linalg import cholesky, invert_lower
+from bayesgda.backend.arrays import Array, Scalar, namespace, special
+from bayesgda.core.covariance import Covariance
+from bayesgda.core.gaps import CorrelatedGaps, Gaps, IndependentGaps, multiply_groups
 
-_PANEL = 16
-_UNROLLED_WIDTH = 10  # up to this many gaps a row, elimination across rows beats LAPACK per row
-
-
-class Gaps(NamedTuple):
-    """What the observed cells of B rows say about their m or fewer missing cells.
-
-    Attributes
-    ----------
-    residuals : (K, d, B)
-        ``x - mu_k``, with missing cells at their conditional means.
-    root : (K, m, m, B)
-        R, where ``R'R`` is the conditional covariance (or Student-t scale) of the missing cells.
-    columns : (m, B)
-        The column of each missing cell; d in unused slots.
-    slots : (d, B)
-        The slot of each missing cell; -1 where observed.
-    """
-
-    residuals: Array
-    root: Array
-    columns: Array
-    slots: Array
-
-    def place(self, values: Array) -> Array:
-        """Move (K, m, B) values from their slots to their columns, leaving zeros elsewhere."""
-        xp = namespace(values)
-        placed = xp.take_along_axis(values, xp.maximum(self.slots, 0)[None], axis=1)
-        return xp.where(self.slots >= 0, placed, 0.0)
-
-    def perturb(self, noise: Array) -> Array:
-        """Return residuals with the missing cells drawn, given standard noise (K, m, B)."""
-        return self.residuals + self.place((self.root * noise[:, :, None]).sum(1))
+LOG_TWO_PI = math.log(2 * math.pi)
+_PANEL = 16  # the fewest columns for which a matrix product runs at full speed
+_MOST_PANELS = 8  # which already skip 7/8 of the zeros in a triangle
+_TURN_UP_TO = 24  # features up to which it is quicker to transpose a block than to leave it
 
 
 class Scores(NamedTuple):
     """Each component's view of B rows: ``log(pi_k p_k(x))`` and the terms behind it."""
 
-    log_joint: Array  # (K, B)
-    distances: Array  # (K, B) squared Mahalanobis, over the observed cells
-    n_observed: Array  # d, or (B,)
-    gaps: Gaps | None
+    log_joint: Float[Array, "K B"]
+    distances: Float[Array, "K B"]  # squared Mahalanobis, over the observed cells
+    n_observed: Scalar  # d, or one count for each row
+    gaps: Gaps | None = None
 
 
 class Density(NamedTuple):
     """K components, prepared for evaluating many rows.
 
-    `whiten` inverts the Cholesky factors: (K, d, d), or (K, d) if diagonal. `df` is None for
-    Gaussians, (K,) for Student-t components, and (K, d) for independent Student-t columns.
+    Attributes
+    ----------
+    whiten
+        The inverse Cholesky factors: (G, d, d), or (K, d) if diagonal.
+    sizes
+        As in `Covariance`, where G is less than K.
+    df
+        None for Gaussians, (K,) for Student-t components, (K, d) for independent Student-t columns.
+    centre
+        Rows are measured from here, so that a large offset costs no digits.
+    offsets
+        The whitened means, from the centre.
+    log_precisions
+        Less the log of each feature's standard deviation, given those before it.
+    panels
+        Runs of the rows of ``[-offsets, whiten]``, less their trailing zeros.
     """
 
-    log_weights: Array
-    means: Array
+    log_weights: Float[Array, " K"]
+    means: Float[Array, "K d"]
     whiten: Array
-    df: Array
-    centre: Array  # (d,) rows are measured from here, so that a large offset costs no digits
-    offsets: Array  # (K, d) whitened means, from the centre
-    log_pivots: Array  # (K, d) logs of the diagonals of `whiten`
-    panels: tuple[Array, ...]  # runs of the rows of ``[-offsets, whiten]``, less trailing zeros
+    sizes: Float[Array, " K"] | None
+    df: Array | None
+    centre: Float[Array, " d"]
+    offsets: Float[Array, "K d"]
+    log_precisions: Float[Array, "K d"]
+    panels: tuple[Array, ...]
 
     @classmethod
-    def of(cls, weights: Array, means: Array, factor: Array, df: Array = None) -> "Density":
-        """Prepare components from their Cholesky factors, (K, d, d) or diagonal (K, d)."""
-        xp = namespace(weights, means, factor)
+    def of(
+        cls,
+        weights: Float[Array, " K"],
+        means: Float[Array, "K d"],
+        sigma: Covariance,
+        df: Array | None = None,
+    ) -> Density:
+        """Prepare components for evaluation."""
+        xp, (K, d) = namespace(weights, means, sigma.root), means.shape
         centre = weights @ means / weights.sum()
-        if factor.ndim == 2:
-            whiten = pivots = 1 / factor
-            offsets, panels = whiten * (means - centre), ()
+        # A few numbers are quicker to copy than to share.
+        if sigma.layout.is_diagonal or d < _PANEL:
+            sigma = sigma.one_each()
+        whiten, panels = sigma.inverse_root(), []
+        if sigma.layout.is_diagonal:
+            offsets = whiten * (means - centre)
+        elif len(whiten) < K:
+            offsets = ((means - centre).reshape(len(whiten), -1, d) @ whiten.mT).reshape(K, d)
         else:
-            whiten = invert_lower(factor)
-            pivots, offsets = diagonal(whiten), (whiten * (means - centre)[:, None]).sum(-1)
+            offsets = (whiten * (means - centre)[:, None]).sum(-1)
             affine = xp.concatenate([-offsets[..., None], whiten], axis=-1)
-            edges = panel_edges(means.shape[1])
-            panels = tuple(affine[:, a:b, : b + 1].reshape(-1, b + 1) for a, b in edges)
+            panels = [affine[:, a:b, : b + 1].reshape(-1, b + 1) for a, b in panel_edges(d)]
         with np.errstate(divide="ignore"):
-            return cls(xp.log(weights), means, whiten, df, centre, offsets, xp.log(pivots), panels)
+            log_weights = xp.log(weights)
+        return cls(
+            log_weights=log_weights,
+            means=means,
+            whiten=whiten,
+            sizes=sigma.sizes,
+            df=df,
+            centre=centre,
+            offsets=offsets,
+            log_precisions=-xp.log(sigma.pivots),
+            panels=tuple(panels),
+        )
 
     @property
     def is_diagonal(self) -> bool:
         """Whether the columns are uncorrelated within components."""
         return self.whiten.ndim == 2
 
-    def precisions(self) -> Array:
-        """Return the inverse covariances, (K, d, d)."""
-        return embed(self.whiten**2) if self.is_diagonal else self.whiten.mT @ self.whiten
+    def unweighted(self) -> Density:
+        """Return the components with weights of 1, so that scores are ``log p_k(x)``."""
+        return self._replace(log_weights=np.zeros(len(self.means), self.means.dtype))
 
-    def standardise(self, x: Array) -> Array:
-        """Return ``L_k^-1 (x - mu_k)``, (K, d, B), through one product for all components."""
-        x = x - self.centre[:, None]
-        if self.is_diagonal:
-            z = self.whiten[:, :, None] * x
-        else:
-            z = (self.whiten.reshape(-1, len(x)) @ x).reshape(*self.means.shape, -1)
-        z -= self.offsets[:, :, None]
-        return z
-
-    def distances(self, x: Array) -> Array:
-        """Return the squared Mahalanobis distances of complete rows, (K, B)."""
-        if self.is_diagonal or (len(self.panels) == 1 and namespace(x, self.means) is not np):
-            return _sum_squares(self.standardise(x))
-        # The ones bring the offsets into the products, where a compiler is not there to fuse them.
-        x, total = with_ones(x, self.centre[:, None]), 0.0
-        for panel in self.panels:
-            z = panel @ x[: panel.shape[1]]
-            total += _sum_squares(z.reshape(len(self.means), -1, x.shape[1]))
-        return total
-
-    def log_joint(self, distances: Array, n_observed: Array, log_scale: Array = 0.0) -> Array:
-        """Turn squared distances (K, B) into ``log(pi_k p_k(x))``."""
-        constant = (self.log_weights + self.log_pivots.sum(-1))[:, None] + log_scale
-        if self.df is None:
-            return (constant - n_observed * math.log(2 * math.pi) / 2) - distances / 2
-        return constant + log_student(distances, self.df[:, None], n_observed)
-
-    def score(self, x: Array, width: int = 0) -> Scores:
-        """Score rows (d, B) that have at most `width` NaN cells each, integrating those out."""
-        xp = namespace(x, self.means)
+    def score(self, x: Float[Array, "d B"], width: int = 0) -> Scores:
+        """Score rows that have at most `width` NaN cells each, integrating those out."""
         if self.df is not None and self.df.ndim == 2:
             return self._score_columns(x, width)
         if width == 0:
             distances = self.distances(x)
-            return Scores(self.log_joint(distances, len(x)), distances, len(x), None)
-        gaps, log_scale = self._complete(x, width)
-        whiten = self.whiten
-        z = whiten[:, :, None] * gaps.residuals if self.is_diagonal else whiten @ gaps.residuals
-        distances, n_observed = _sum_squares(z), xp.sum(gaps.slots < 0, axis=0)
-        return Scores(self.log_joint(distances, n_observed, log_scale), distances, n_observed, gaps)
+            return Scores(self.log_joint(distances, len(x)), distances, len(x))
+        gaps = self._complete(x, width)
+        if self.is_diagonal:
+            z = self.whiten[:, :, None] * gaps.residuals
+        else:
+            z = multiply_groups(self.whiten, gaps.residuals)
+        distances, n_observed = self._sum_squares(z), (~namespace(x).isnan(x)).sum(0)
+        # |Sigma| over the observed cells is |Sigma| over the missing cells' conditional.
+        log_joint = self.log_joint(distances, n_observed) + gaps.log_spread()
+        return Scores(log_joint, distances, n_observed, gaps)
 
-    def _score_columns(self, x: Array, width: int) -> Scores:
+    def distances(self, x: Float[Array, "d B"]) -> Float[Array, "K B"]:
+        """Return the squared Mahalanobis distances of complete rows."""
+        is_compiled = namespace(x, self.means, self.whiten) is not np
+        if not self.panels or (len(self.panels) == 1 and is_compiled):
+            return self._sum_squares(self._standardise(x))
+        # The ones bring the offsets into the products, where a compiler is not there to fuse them.
+        x, K = with_ones(x, self.centre[:, None]), len(self.means)
+        total = None
+        for panel in self.panels:
+            part = self._sum_squares((panel @ x[: panel.shape[1]]).reshape(K, -1, x.shape[1]))
+            total = part if total is None else total + part
+        assert total is not None
+        return total
+
+    def log_joint(self, distances: Float[Array, "K B"], n_observed: Scalar) -> Float[Array, "K B"]:
+        """Turn squared distances into ``log(pi_k p_k(x))``."""
+        constant = (self.log_weights + self.log_precisions.sum(-1))[:, None]
+        if self.df is None:
+            return (constant - n_observed * LOG_TWO_PI / 2) - distances / 2
+        return constant + log_student(distances, self.df[:, None], n_observed)
+
+    def _standardise(self, x: Float[Array, "d B"]) -> Float[Array, "K d B"]:
+        """Return ``L^-1 (x - mu_k)``, through one product for all components."""
+        x, (K, d) = x - self.centre[:, None], self.means.shape
+        if self.is_diagonal:
+            z = self.whiten[:, :, None] * x
+        else:
+            z = (self.whiten.reshape(-1, d) @ x).reshape(-1, *x.shape)
+        if len(z) < K:
+            return (z[:, None] - self.offsets.reshape(len(z), -1, d, 1)).reshape(K, *x.shape)
+        z -= self.offsets[:, :, None]
+        return z
+
+    def _sum_squares(self, z: Float[Array, "K m B"]) -> Float[Array, "K B"]:
+        total = np.einsum("kdb,kdb->kb", z, z) if namespace(z) is np else (z * z).sum(1)
+        return total if self.sizes is None else total / self.sizes[:, None] ** 2
+
+    def _score_columns(self, x: Float[Array, "d B"], width: int) -> Scores:
+        """Score independent Student-t columns, which is a diagonal posterior's predictive."""
+        assert self.df is not None
         xp = namespace(x, self.means)
-        squares, observed = self.standardise(x) ** 2, ~xp.isnan(x)
-        cells = self.log_pivots[:, :, None] + log_student(squares, self.df[:, :, None], 1)
-        log_joint = self.log_weights[:, None] + xp.where(observed, cells, 0.0).sum(1)
-        gaps = self._complete(x, width)[0] if width else None
-        return Scores(log_joint, xp.nansum(squares, axis=1), observed.sum(0), gaps)
+        squares, observed = self._standardise(x) ** 2, ~xp.isnan(x)
+        cells = self.log_precisions[:, :, None] + log_student(squares, self.df[:, :, None], 1)
+        return Scores(
+            log_joint=self.log_weights[:, None] + xp.where(observed, cells, 0.0).sum(1),
+            distances=xp.nansum(squares, axis=1),
+            n_observed=observed.sum(0),
+            gaps=self._complete(x, width) if width else None,
+        )
 
-    def _complete(self, x: Array, width: int) -> tuple[Gaps, Array]:
-        """Condition through the precision P, which costs m^3 a row however many are observed.
-
-        With residuals r set to zero where missing, the missing cells have mean
-        ``-P_mm^-1 (P r)_m`` and covariance ``P_mm^-1``, and ``|Sigma_oo| = |Sigma| |P_mm|``.
-        """
-        xp, d = namespace(x, self.means), len(x)
-        missing = xp.isnan(x)
-        passed = xp.cumsum(missing, axis=0)
-        columns = (passed[None] <= xp.arange(width)[:, None, None]).sum(1)
-        used, index = columns < d, xp.minimum(columns, d - 1)
-        residuals = xp.where(missing, 0.0, xp.where(missing, 0.0, x) - self.means[:, :, None])
-        precisions = self.precisions()
-        pull = xp.take_along_axis(precisions @ residuals, index[None], axis=1) * used
-        block = precisions[:, index[:, None], index[None]]
-        root = _inverse_root(xp.where(used[:, None] & used, block, np.eye(width)[:, :, None]))
-        gaps = Gaps(residuals, root, columns, xp.where(missing, passed - 1, -1))
-        gaps = gaps._replace(residuals=gaps.perturb(-(root * pull[:, None]).sum(2)))
-        return gaps, xp.log(root.diagonal(axis1=1, axis2=2)).sum(-1)
+    def _complete(self, x: Float[Array, "d B"], width: int) -> Gaps:
+        if self.is_diagonal:
+            return IndependentGaps.of(x, self.means, 1 / self.whiten, width)
+        return CorrelatedGaps.of(x, self.means, self.whiten.mT @ self.whiten, self.sizes, width)
 
 
-def with_ones(x: Array, origin: Array = 0.0) -> Array:
-    """Return ``x - origin``, (d, B), under a row of ones."""
+def with_ones(x: Float[Array, "d B"], origin: Scalar = 0.0) -> Float[Array, "d+1 B"]:
+    """Return ``x - origin`` under a row of ones."""
     xp = namespace(x, origin)
     if xp is not np:
         return xp.concatenate([xp.ones_like(x[:1]), x - origin])
-    # Wide rows are quicker to leave as they lie in memory, and narrow ones to turn.
-    out = np.empty_like(x, float, shape=(len(x) + 1, x.shape[1]), order="K" if len(x) > 24 else "C")
+    shape = len(x) + 1, x.shape[1]
+    out = np.empty_like(x, float, shape=shape, order="K" if len(x) > _TURN_UP_TO else "C")
     out[0] = 1
     np.subtract(x, origin, out=out[1:])
     return out
@@ -182,55 +195,13 @@ def with_ones(x: Array, origin: Array = 0.0) -> Array:
 
 def panel_edges(d: int) -> list[tuple[int, int]]:
     """Split d columns into a few runs, for products of which only a triangle is needed."""
-    n_panels = min(max(d // _PANEL, 1), 8)
+    n_panels = min(max(d // _PANEL, 1), _MOST_PANELS)
     return list(pairwise(d * i // n_panels for i in range(n_panels + 1)))
 
 
-def _sum_squares(z: Array) -> Array:
-    return np.einsum("kdb,kdb->kb", z, z) if namespace(z) is np else (z * z).sum(1)
-
-
-def _inverse_root(matrices: Array) -> Array:
-    """Invert the Cholesky factors of (K, m, m, B) matrices."""
-    xp, m = namespace(matrices), matrices.shape[1]
-    if m > _UNROLLED_WIDTH:
-        return xp.moveaxis(invert_lower(cholesky(xp.moveaxis(matrices, 3, 1))), 1, 3)
-    identity = xp.broadcast_to(np.eye(m)[:, :, None], matrices.shape)
-    rest, rows = xp.concatenate([matrices, identity], axis=2), []
-    for j in range(m):
-        row = rest[:, 0, 1:] / xp.sqrt(rest[:, 0, :1])
-        rest = rest[:, 1:, 1:] - row[:, : m - j - 1, None] * row[:, None]
-        rows.append(row[:, -m:])
-    return xp.stack(rows, axis=1)
-
-
-def log_student(distances: Array, df: Array, d: Array) -> Array:
+def log_student(distances: Array, df: Array, d: Scalar) -> Array:
     """Return the log-density of a standard d-variate Student-t at the given squared distances."""
     xp = namespace(distances, df)
     gammaln = special(xp).gammaln
     constant = gammaln((df + d) / 2) - gammaln(df / 2) - d / 2 * xp.log(df * math.pi)
     return constant - (df + d) / 2 * xp.log1p(distances / df)
-
-
-def normalise(log_joint: Array) -> tuple[Array, Array]:
-    """Apply Bayes' rule along the first axis: return the probabilities and ``log p(x)``."""
-    xp = namespace(log_joint)
-    top = log_joint.max(0)
-    relative = xp.exp(log_joint - top)
-    total = relative.sum(0)
-    return relative * (1 / total), top + (np.log(total) if xp is np else _moderate_log(total))
-
-
-def _moderate_log(values: Array) -> Array:
-    """Refine a float32 log, as XLA takes float64 logs one at a time but has a vectorised exp."""
-    rough = jax.lax.stop_gradient(jnp.log(values.astype(jnp.float32)).astype(values.dtype))
-    error = values * jnp.exp(-rough) - 1
-    return rough + error * (1 - error * (1 / 2 - error / 3))
-
-
-def log_normalise(log_joint: Array) -> Array:
-    """Return the log of Bayes' rule along the first axis, accurate near both 0 and 1."""
-    relative = log_joint - log_joint.max(0)
-    leading = relative == 0
-    others = np.exp(relative, where=~leading, out=np.zeros_like(relative)).sum(0)
-    return relative - np.log1p(others + (leading.sum(0) - 1))

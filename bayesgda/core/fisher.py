@@ -1,21 +1,30 @@
 """Fisher's discriminant directions."""
 
-import numpy as np
+from __future__ import annotations
 
-from bayesgda.core.arrays import Array
-from bayesgda.core.linalg import invert_lower
+import numpy as np
+from jaxtyping import Float
+
+from bayesgda.backend.arrays import Array, safe_divide
+from bayesgda.core.covariance import Covariance
 from bayesgda.core.mixture import Mixture
 
+_TIE_DECIMALS = 9  # of means that are equally far out but for rounding, the first sets the sign
 
-def fisher_directions(mixture: Mixture) -> tuple[Array, Array]:
-    """Return the directions (d, min(K, d)) that best separate the means, and their shares.
+
+def fisher_directions(mixture: Mixture) -> tuple[Float[Array, "d m"], Float[Array, " m"]]:
+    """Return the ``min(K, d)`` directions that best separate the means, and their shares.
 
     They maximise ``v' B v / v' W v`` in turn, with ``v' W v = 1``, where B is the covariance of
     the means and W the mean of the covariances. The outermost mean lies on the positive side.
     """
-    within = np.tensordot(mixture.weights, mixture.covariances, 1)
-    whiten = invert_lower(np.linalg.cholesky(within))
-    spread = np.sqrt(mixture.weights)[:, None] * (mixture.means - mixture.mean) @ whiten.T
-    positions, roots, axes = np.linalg.svd(spread, full_matrices=False)
-    signs = np.sign(positions[np.abs(positions).round(9).argmax(0), np.arange(len(roots))])
-    return whiten.T @ axes.T * signs, roots**2 / max((roots**2).sum(), 1e-300)
+    covariances = mixture.sigma.scatter()
+    if covariances.n_matrices > 1:
+        covariances = covariances.times(mixture.weights).pooled()
+    within = Covariance.of(covariances)
+    spread = np.sqrt(mixture.weights)[:, None] * (mixture.means - mixture.mean)
+    whitened = within.whiten(spread.T[None])[0].T
+    positions, roots, axes = np.linalg.svd(whitened, full_matrices=False)
+    outermost = np.abs(positions).round(_TIE_DECIMALS).argmax(0)
+    signs = np.sign(positions[outermost, np.arange(len(roots))])
+    return within.unwhiten_slopes(axes.T[None])[0] * signs, safe_divide(roots**2, (roots**2).sum())

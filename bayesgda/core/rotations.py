@@ -4,21 +4,26 @@ Turning axes i and j by t changes ``-sum_k tr(D' W_k D diag(1/v_k)) / 2`` by
 ``a (cos 2t - 1) + b sin 2t``, so the best angle is known, and a random one is von Mises.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Float, Int
 
-from bayesgda.core.arrays import Array, diagonal
+from bayesgda.backend.arrays import Array, diagonal
 
 # (round, partners (d,), axes, projected scatters) -> the angle (G, d) of each axis to its partner
 Angles = Callable[[Array, Array, Array, Array], Array]
 
 
-def sweep(axes: Array, scatters: Array, angles: Angles) -> tuple[Array, Array]:
-    """Turn every pair of axes once; return the axes and the scatters along them, (K, d).
+def sweep(
+    axes: Float[Array, "G d d"], scatters: Float[Array, "K d d"], angles: Angles
+) -> tuple[Float[Array, "G d d"], Float[Array, "K d"]]:
+    """Turn every pair of axes once; return the axes and the scatters along them.
 
-    `axes` is (1, d, d) if shared, or (K, d, d). Round r pairs i with ``r - i`` modulo d, so each
+    G is 1 if the axes are shared, and else K. Round r pairs i with ``r - i`` modulo d, so each
     of the d rounds turns disjoint pairs at once.
     """
     d = axes.shape[-1]
@@ -42,8 +47,10 @@ def sweep(axes: Array, scatters: Array, angles: Angles) -> tuple[Array, Array]:
     return rows.mT, diagonal(projected)
 
 
-def pair_terms(projected: Array, precisions: Array, partners: Array) -> tuple[Array, Array]:
-    """Return each component's a and b, both (K, d), for turning each axis towards its partner."""
+def pair_terms(
+    projected: Float[Array, "K d d"], precisions: Float[Array, "#K d"], partners: Int[Array, " d"]
+) -> tuple[Float[Array, "K d"], Float[Array, "K d"]]:
+    """Return each component's a and b for turning each axis towards its partner."""
     contrast = (precisions[:, partners] - precisions) / 2
     squares = diagonal(projected)
     cross = projected[:, jnp.arange(len(partners)), partners]

@@ -1,20 +1,20 @@
-"""The 14 covariance structures ``Sigma_k = lambda_k D_k A_k D_k'`` and their M-steps.
+"""The 14 covariance structures ``Sigma_k = lambda_k D_k A_k D_k'``.
 
 Each is a rule for the volumes lambda_k, the shapes A_k (diagonal, determinant 1) and the
 orientations D_k: E for equal, V for variable, I for the identity (Celeux and Govaert, 1995).
 """
 
-from dataclasses import dataclass, field
+from __future__ import annotations
+
+from collections.abc import Iterable
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
-from bayesgda.core.arrays import Array, diagonal, safe_divide
-from bayesgda.core.linalg import cholesky, eigenvectors, invert_lower
-from bayesgda.core.moments import Moments
-from bayesgda.core.rotations import pair_terms, sweep
+from bayesgda.backend.arrays import Array
+from bayesgda.core.covariance import Covariance
+from bayesgda.core.scatter import DenseScatter, DiagonalScatter, Scatter
 
 CODES = (
     *("EII", "VII", "EEI", "VEI", "EVI", "VVI"),
@@ -31,22 +31,32 @@ class Structure(NamedTuple):
     orientation: str
 
     @classmethod
-    def parse(cls, name: str, n_features: int) -> "Structure":
+    def parse(cls, name: object, n_features: int) -> Structure:
         """Read a ``covariance_type``. In one dimension only the volume is left."""
-        code = ALIASES.get(name, name) if isinstance(name, str) else None
+        code = ALIASES.get(name, name) if isinstance(name, str) else ""
         if n_features == 1 and code in (*CODES, "E", "V"):
-            return cls(str(code)[0], "I", "I")
+            return cls(code[0], "I", "I")
         if code not in CODES:
             raise ValueError(
                 f"covariance_type must be one of {', '.join((*CODES, *ALIASES))}, or E or V for"
                 f" one feature; got {name!r} with {n_features} features."
             )
-        return cls(*str(code))
+        return cls(*code)
+
+    @classmethod
+    def parse_for(cls, name: object, n_columns: int, n_kept: int) -> Structure:
+        """Read a ``covariance_type`` given for all columns, of which only some are modelled."""
+        structure = cls.parse(name, n_columns)
+        return cls.parse(structure.code, 1) if n_kept == 1 else structure
 
     @property
     def code(self) -> str:
         """The three letters."""
         return "".join(self)
+
+    def name(self, n_features: int) -> str:
+        """Return the code as users write it: for one feature, E or V."""
+        return self.volume if n_features == 1 else self.code
 
     @property
     def is_diagonal(self) -> bool:
@@ -54,9 +64,19 @@ class Structure(NamedTuple):
         return self.orientation == "I"
 
     @property
+    def layout(self) -> type[Scatter]:
+        """The scatters that a fit needs."""
+        return DiagonalScatter if self.is_diagonal else DenseScatter
+
+    @property
     def is_shared(self) -> bool:
         """Whether all components have one covariance."""
         return "V" not in self
+
+    @property
+    def is_pooled(self) -> bool:
+        """Whether one pooled scatter serves in place of K large ones, as it does for LDA."""
+        return self.is_shared and not self.is_diagonal
 
     @property
     def axes(self) -> str:
@@ -64,9 +84,11 @@ class Structure(NamedTuple):
 
         When shape and orientation follow one rule, ``D A D'`` is any matrix of determinant 1.
         """
-        if self.shape == self.orientation != "I":
+        if self.is_diagonal:
+            return "columns"
+        if self.shape == self.orientation:
             return "implicit"
-        return {"I": "columns", "E": "common", "V": "own"}[self.orientation]
+        return "common" if self.orientation == "E" else "own"
 
     @property
     def ignores_units(self) -> bool:
@@ -75,137 +97,63 @@ class Structure(NamedTuple):
 
     @property
     def is_closed_form(self) -> bool:
-        """Whether a single `update` reaches the maximum."""
+        """Whether a single M-step reaches the maximum."""
         return self.axes != "common" and (self.volume, self.shape) != ("V", "E")
 
     @property
     def is_conjugate(self) -> bool:
         """Whether the covariances are all equal or all unrelated."""
-        return not {"E", "V"} <= set(self)
-
-    def rows_needed(self, n_features: int) -> int:
-        """Return the distinct rows that a component needs for its own parameters."""
-        if self.is_shared:
-            return 1
-        return n_features + 1 if not self.is_diagonal and "V" in self[1:] else 2
+        return self.is_shared or "E" not in self
 
     def n_parameters(self, n_components: int, n_features: int, df: object = None) -> int:
         """Count the free weights, means and covariance parameters, and `df` if it is "auto"."""
-        d, copies = n_features, {"I": 0, "E": 1, "V": n_components}
-        sizes = 1, d - 1, d * (d - 1) // 2
-        covariance = sum(copies[rule] * size for rule, size in zip(self, sizes, strict=True))
-        return n_components - 1 + n_components * d + covariance + (df == "auto")
+        K, d = n_components, n_features
+        copies = {"I": 0, "E": 1, "V": K}
+        n_covariance = (
+            copies[self.volume]
+            + copies[self.shape] * (d - 1)
+            + copies[self.orientation] * d * (d - 1) // 2
+        )
+        n_df = 1 if df == "auto" else 0
+        return K - 1 + K * d + n_covariance + n_df
 
-    @property
-    def flags(self) -> tuple[bool, bool, bool]:
-        """Whether volumes are equal, shapes are equal, and shapes are spherical."""
-        return self.volume == "E", self.shape == "E", self.shape == "I"
+    def orientations(self, sigma: Covariance, weights: Float[Array, " K"]) -> Float[Array, "K d d"]:
+        """Return the axes of covariances with this structure, as columns.
 
-    def rule(self) -> "Rule":
-        """Return the structure as compiled code takes it."""
-        return Rule(self.axes, np.array(self.flags))
+        They come widest first (in the pooled covariance, if shared), each with its largest entry
+        positive. Diagonal structures keep the order of the features.
+        """
+        forms = sigma.matrices / sigma.volumes[:, None, None]
+        axes = np.eye(forms.shape[-1])
+        if not self.is_diagonal:
+            basis = forms if self.orientation == "V" else np.tensordot(weights, forms, 1)
+            axes = np.linalg.eigh(basis)[1][..., ::-1]
+            largest = np.take_along_axis(axes, np.abs(axes).argmax(-2, keepdims=True), -2)
+            axes = axes * np.sign(largest)
+        return np.broadcast_to(axes, forms.shape).copy()
 
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Rule:
-    """A structure whose volume and shape rules are values, so 14 structures need 4 programs."""
-
-    axes: str = field(metadata={"static": True})
-    flags: Array  # (3,) as in `Structure.flags`
-
-
-class Frame(NamedTuple):
-    """What an iterative M-step carries from one call to the next."""
-
-    volumes: Array  # (K,)
-    axes: Array  # (1, d, d) under a common orientation, and otherwise None
-
-    @classmethod
-    def start(cls, structure: Structure, moments: Moments) -> "Frame":
-        """Start from equal volumes and the axes of the pooled scatter."""
-        axes = None
-        if structure.axes == "common":
-            axes = np.linalg.eigh(moments.scatters.sum(-3, keepdims=True))[1]
-        return cls(np.ones_like(moments.counts), axes)
+    def shapes(self, sigma: Covariance, weights: Float[Array, " K"]) -> Float[Array, "K d"]:
+        """Return the variances along the `orientations`, rescaled to have product 1."""
+        variances = sigma.variances
+        if not self.is_diagonal:
+            axes = self.orientations(sigma, weights)
+            variances = (axes * (sigma.matrices @ axes)).sum(-2)
+        return variances / sigma.volumes[:, None]
 
 
-def update(rule: Rule, moments: Moments, frame: Frame) -> tuple[Array, Frame]:
-    """Maximise over orientations, then shapes, then volumes; return the Cholesky factors.
-
-    The objective is ``-sum_k (n_k log|Sigma_k| + tr(W_k Sigma_k^-1)) / 2``, which no call lowers.
-    Empty components get the pooled covariance and have no influence.
-    """
-    equal_volumes, equal_shapes, spherical = rule.flags
-    counts, axes = moments.counts, frame.axes
-    shares = counts / counts.sum()
-    covariances = jnp.where(
-        moments.expand(counts > 0),
-        safe_divide(moments.scatters, moments.expand(counts)),
-        moments.scatters.sum(0) / counts.sum(),
-    )
-
-    def pool_volumes(volumes: Array) -> Array:
-        return jnp.where(equal_volumes, (shares * volumes).sum(), volumes)
-
-    def fit_variances(spreads: Array) -> tuple[Array, Array]:
-        pooled = ((shares / frame.volumes)[:, None] * spreads).sum(0)
-        shapes = jnp.where(spherical, 1.0, jnp.where(equal_shapes, pooled, spreads))
-        shapes /= _geometric_mean(shapes)
-        volumes = pool_volumes((spreads / shapes).mean(-1))
-        return volumes, volumes[:, None] * shapes
-
-    def own_forms() -> tuple[Array, Array]:
-        factors = cholesky(covariances)
-        sizes = _geometric_mean(diagonal(factors))
-        return sizes[:, 0] ** 2, factors / sizes[..., None]
-
-    def shared_form() -> tuple[Array, Array]:
-        form = cholesky(jnp.tensordot(shares / frame.volumes, covariances, 1))
-        form /= _geometric_mean(diagonal(form))
-        whiten = invert_lower(form)
-        volumes = (whiten.T @ whiten * covariances).sum(-1).mean(-1)
-        return volumes, jnp.broadcast_to(form, covariances.shape)
-
-    if rule.axes == "implicit":
-        volumes, forms = jax.lax.cond(equal_shapes, shared_form, own_forms)
-        volumes = pool_volumes(volumes)
-        return jnp.sqrt(volumes)[:, None, None] * forms, Frame(volumes, None)
-    if rule.axes == "columns":
-        volumes, variances = fit_variances(covariances)
-        return jnp.sqrt(variances), Frame(volumes, None)
-    if rule.axes == "own":
-        axes = eigenvectors(covariances)
-        spreads = jnp.maximum((axes * (covariances @ axes)).sum(-2), 0.0)
-    else:
-
-        def best_angles(_: Array, partners: Array, __: Array, projected: Array) -> Array:
-            precisions = shares[:, None] / fit_variances(diagonal(projected))[1]
-            a, b = pair_terms(projected, precisions, partners)
-            return jnp.arctan2(b.sum(0), jnp.abs(a.sum(0)))[None] / 2
-
-        axes, spreads = sweep(axes, covariances, best_angles)
-    volumes, variances = fit_variances(spreads)
-    factor = cholesky((axes * variances[:, None]) @ axes.mT)
-    return factor, Frame(volumes, None if frame.axes is None else axes)
+def parse_structures(
+    names: str | Iterable[str] | None, n_columns: int, n_kept: int
+) -> dict[Structure, str]:
+    """Return the distinct structures that ``covariance_types`` stands for, each with its name."""
+    if names is None:
+        names = CODES
+    listed = [names] if isinstance(names, str) else list(names)
+    if not listed:
+        raise ValueError("covariance_types is empty.")
+    structures = [Structure.parse_for(name, n_columns, n_kept) for name in listed]
+    return {structure: structure.name(n_columns) for structure in structures}
 
 
-def _geometric_mean(values: Array) -> Array:
-    return jnp.exp(jnp.log(values).mean(-1, keepdims=True))
-
-
-def decompose(structure: Structure, covariances: Array, weights: Array) -> tuple[Array, ...]:
-    """Split covariances into volumes (K,), shapes (K, d) and orientations (K, d, d).
-
-    Axes are columns, widest first (in the pooled covariance, if shared), each with its largest
-    entry positive. Diagonal structures keep the order of the features.
-    """
-    volumes = np.exp(np.linalg.slogdet(covariances)[1] / covariances.shape[-1])
-    forms = covariances / volumes[:, None, None]
-    axes = np.eye(covariances.shape[-1])
-    if not structure.is_diagonal:
-        basis = forms if structure.orientation == "V" else np.tensordot(weights, forms, 1)
-        axes = np.linalg.eigh(basis)[1][..., ::-1]
-        axes = axes * np.sign(np.take_along_axis(axes, np.abs(axes).argmax(-2, keepdims=True), -2))
-    axes = np.broadcast_to(axes, forms.shape).copy()
-    return volumes, (axes * (forms @ axes)).sum(-2), axes
+def layout_for(structures: Iterable[Structure]) -> type[Scatter]:
+    """Return the least scatters that serve all of the structures."""
+    return DiagonalScatter if all(s.is_diagonal for s in structures) else DenseScatter

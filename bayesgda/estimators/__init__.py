@@ -1,1 +1,1 @@
-"""The scikit-learn face: input checks, labels, names and warnings."""
+"""The scikit-learn face: options in, a `FittedModel` held, warnings out."""

@@ -1,113 +1,98 @@
 """What the Bayesian estimators share: running inference, warning about it, and reporting it."""
 
-from typing import Any
+from __future__ import annotations
 
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import jax
 import numpy as np
-from scipy.special import entr
+from numpy.typing import ArrayLike
 
-from bayesgda.core.arrays import Array
-from bayesgda.core.mixture import Mixture
-from bayesgda.estimators.base import MixtureEstimator
-from bayesgda.estimators.errors import SamplingWarning, warn
-from bayesgda.estimators.options import require_between, require_choice, require_count
-from bayesgda.estimators.tables import row_index
-from bayesgda.inference.bayes import ChosenPrior, Model
-from bayesgda.inference.diagnostics import MAX_R_HAT, MIN_ESS
-from bayesgda.inference.posterior import Posterior
-from bayesgda.inference.sampling import Plan, sample_prior
-from bayesgda.inference.target import DF_RATE, DF_SHAPE
-from bayesgda.inference.uncertainty import probability_spread, typicality
+from bayesgda.backend.arrays import read_only
+from bayesgda.backend.errors import SamplingWarning, warn
+from bayesgda.backend.options import (
+    require_between,
+    require_choice,
+    require_count,
+)
+from bayesgda.backend.random import Seed, new_seed
+from bayesgda.core.draws import Draws
+from bayesgda.data.labels import (
+    LabelsLike,
+)
+from bayesgda.data.tables import TableLike
+from bayesgda.estimators.predictions import MixtureEstimator
+from bayesgda.fitted.model import FittedModel
+from bayesgda.posterior.diagnostics import Diagnostics
+from bayesgda.posterior.posterior import Posterior
+from bayesgda.posterior.prior_draws import sample_prior
+from bayesgda.posterior.sampling import SamplerSettings
+from bayesgda.priors.defaults import PriorOption
+from bayesgda.priors.protocol import Prior
+from bayesgda.report.trust import reasons_for_doubt
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import xarray as xr
 
 
 class Bayesian(MixtureEstimator):
     """An estimator whose fit is a posterior."""
 
-    prior: Any
+    prior: PriorOption
     inference: str
     n_chains: int
     n_draws: int
     n_warmup: int | None
-    _posterior_: Posterior
 
-    def _plan(self) -> Plan:
-        return Plan(
-            require_choice(self.inference, "inference", ("auto", "exact", "gibbs", "nuts")),
-            require_count(self.n_chains, "n_chains"),
-            require_count(self.n_draws, "n_draws"),
-            None if self.n_warmup is None else require_count(self.n_warmup, "n_warmup", 0),
-            int(np.random.default_rng(self.random_state).integers(2**62)),
+    def _settings(self) -> SamplerSettings:
+        return SamplerSettings(
+            method=require_choice(self.inference, "inference", ("auto", "exact", "gibbs", "nuts")),
+            n_chains=require_count(self.n_chains, "n_chains"),
+            n_draws=require_count(self.n_draws, "n_draws"),
+            n_warmup=None if self.n_warmup is None else require_count(self.n_warmup, "n_warmup", 0),
+            seed=new_seed(self.random_state),
         )
 
-    def _model(self, n_components: int, **details: Any) -> Model:
-        kept = np.zeros(self.n_features_in_, bool)
-        kept[self.kept_features_] = True
-        return Model(self._structure_, n_components, kept, df=self._checked_df(), **details)
-
-    def _set_posterior(
-        self, prior: ChosenPrior, posterior: Posterior, owners: Array, n_rows: float
-    ) -> None:
-        self.prior_, self._posterior_, self.inference_ = prior.public, posterior, posterior.method
-        self.diagnostics_ = posterior.diagnostics
-        self._set_mixture(posterior.mean(), owners, posterior.predictive())
-        if problems := self._problems(n_rows):
-            warn(" ".join(problems), SamplingWarning)
-
-    def _problems(self, n_rows: float) -> list[str]:
-        """Say, in words, each reason not to trust the draws and what to do about it."""
-        checks, chains = self._posterior_.diagnostics, self._posterior_.chains
-        problems: list[str] = []
-        if checks is None or chains is None:
-            return problems
-        if checks.separate_modes:
-            problems.append(
-                f"The chains settled in different modes (R-hat {checks.r_hat:.2f}), so the"
-                " summaries blend rival solutions and more draws will not help. Compare them in"
-                " to_arviz(), and try another number of components or a simpler covariance_type."
-            )
-        elif not checks.is_mixed:
-            problems.append(
-                f"The chains have not mixed: R-hat is {checks.r_hat:.3f} (it should be under"
-                f" {MAX_R_HAT}) and the effective sample size {checks.ess:.0f} (over {MIN_ESS})."
-                " Raise n_draws, or simplify the model: fewer components, or another structure."
-            )
-        if checks.n_divergent:
-            problems.append(
-                f"NUTS diverged {checks.n_divergent} times, so it may have missed part of the"
-                " posterior. Raise n_warmup, tighten the prior, or write it in non-centred form."
-            )
-        if not self._posterior_.is_exact and self._posterior_.sizes is None:
-            is_latent = np.bincount(self._owners)[self._owners] > 1
-            is_latent |= not hasattr(self, "classes_")
-            if (empty := np.flatnonzero(self._posterior_.often_empty(n_rows) & is_latent)).size:
-                problems.append(
-                    f"Components {[self._component_names[k] for k in empty]} are often empty, and"
-                    " then only repeat the prior. Use fewer, or let BayesianGMM('auto') count them."
-                )
-        return problems
-
-    def _checked_class_prior(self) -> Array:
-        return None
-
-    def _few_draws(self, n: int) -> Mixture:
-        return self._posterior_.few_draws(n)
+    def _warn_about(self, model: FittedModel, n_rows: float, others: Iterable[str] = ()) -> None:
+        """Give one warning, with every reason not to trust the draws."""
+        if reasons := [*reasons_for_doubt(model, n_rows), *others]:
+            warn(" ".join(reasons), SamplingWarning)
 
     @property
-    def draws_(self) -> Mixture:
-        """The posterior draws, as a `Mixture` whose arrays have leading axes (chain, draw)."""
-        self._require_fitted()
-        return self._posterior_.draws()
+    def _posterior(self) -> Posterior:
+        return self._model.known_posterior
 
-    def sample_prior(self, n_draws: int = 100, random_state: Any = None) -> Mixture:
-        """Draw parameters from `prior_`, as a `Mixture` with leading axes (1, n_draws)."""
-        self._require_fitted()
-        rng = np.random.default_rng(random_state)
-        draws = sample_prior(self._posterior_, require_count(n_draws, "n_draws"), rng)
-        if self.df is None:
-            return draws
-        df = rng.gamma(DF_SHAPE, 1 / DF_RATE, (1, n_draws, 1)) if self.df == "auto" else self.df
-        return draws.replace(df=df * np.ones_like(draws.weights))
+    @property
+    def prior_(self) -> Prior:
+        """The prior, with everything taken from the data written out."""
+        return self._posterior.prior
 
-    def summary(self, prob: float = 0.9) -> Any:
+    @property
+    def inference_(self) -> str:
+        """The method that ran."""
+        return self._posterior.method
+
+    @property
+    def diagnostics_(self) -> Diagnostics | None:
+        """The worst ``r_hat`` and ``ess``, and ``n_divergent``; None for an exact fit."""
+        return self._posterior.diagnostics
+
+    @property
+    def draws_(self) -> Draws:
+        """The posterior draws: a `Mixture` for each, with leading axes (chain, draw)."""
+        return jax.tree.map(read_only, self._posterior.draws())
+
+    def sample_prior(self, n_draws: int = 100, random_state: Seed = None) -> Draws:
+        """Draw parameters from `prior_`, as `Draws` with leading axes (1, n_draws).
+
+        A prior function that uses ``numpyro.factor``, or an improper distribution, is refused.
+        """
+        n_draws, rng = require_count(n_draws, "n_draws"), np.random.default_rng(random_state)
+        return sample_prior(self._posterior, self._model.mixture, self._model.spec.df, n_draws, rng)
+
+    def summary(self, prob: float = 0.9) -> pd.DataFrame:
         """Tabulate the posterior of every free weight, mean and covariance entry.
 
         Parameters
@@ -121,18 +106,18 @@ class Bayesian(MixtureEstimator):
             Columns ``mean``, ``sd``, ``lower``, ``upper``, ``ess_bulk``, ``ess_tail``, ``r_hat``
             and ``mcse_mean``, with one row such as ``means[setosa, petal width]`` a parameter.
         """
-        from bayesgda.estimators.export import summarise
+        from bayesgda.report.summary import summarise
 
-        return summarise(self, require_between(prob, "prob", 0, 1))
+        return summarise(self._model, require_between(prob, "prob", 0, 1))
 
     def to_arviz(
         self,
-        X: Any = None,
-        y: Any = None,
-        sample_weight: Any = None,
+        X: TableLike = None,
+        y: LabelsLike = None,
+        sample_weight: ArrayLike | None = None,
         *,
         component_dim: str = "component",
-    ) -> Any:
+    ) -> xr.DataTree:
         """Export the fit for ArviZ.
 
         Parameters
@@ -150,12 +135,13 @@ class Bayesian(MixtureEstimator):
             ``feature`` and ``feature_bis``. Given data, there are also ``observed_data``,
             ``log_likelihood`` (of x and y jointly), ``posterior_predictive``, ``prior``,
             ``prior_predictive`` and ``log_prior`` (a term for each of the prior's variables).
+            The last three are there as far as the prior can be simulated and evaluated.
         """
-        from bayesgda.estimators.export import to_datatree
+        from bayesgda.report.arviz import to_datatree
 
-        return to_datatree(self, X, y, sample_weight, component_dim)
+        return to_datatree(self.fitted_model(), X, y, sample_weight, component_dim)
 
-    def predict_uncertainty(self, X: Any, prob: float = 0.9) -> Any:
+    def predict_uncertainty(self, X: TableLike, prob: float = 0.9) -> xr.Dataset:
         """Return each row's probabilities with how well they are known.
 
         The probabilities ``p(k | x, theta)`` vary over the posterior given the data and the new x,
@@ -175,24 +161,6 @@ class Bayesian(MixtureEstimator):
             data would remove); ``typicality``, the chance that a row from the model is less
             probable than this one; and ``effective_size``, the draws' worth behind the interval.
         """
-        import xarray as xr
+        from bayesgda.report.uncertainty import uncertainty_table
 
-        values, prob = self._read_checked(X), require_between(prob, "prob", 0, 1)
-        proba, posterior = np.asarray(self.predict_proba(X)), self._posterior_
-        spread = probability_spread(
-            posterior, values, self._owners, self._checked_class_prior(), prob
-        )
-        entropy = entr(proba).sum(1)
-        epistemic = np.clip(spread.information, 0, entropy)
-        per_label = {"proba": proba, "lower": spread.lower, "upper": spread.upper}
-        per_row = {
-            "entropy": entropy,
-            "aleatoric": entropy - epistemic,
-            "epistemic": epistemic,
-            "typicality": typicality(self._density.stacked, values, posterior.seed),
-            "effective_size": spread.effective_size,
-        }
-        variables: dict[str, Any] = {name: (("row", "label"), v) for name, v in per_label.items()}
-        variables |= {name: ("row", value) for name, value in per_row.items()}
-        coords = {"row": row_index(X, len(values)).to_numpy(), "label": self._labels}
-        return xr.Dataset(variables, coords, {"prob": prob})
+        return uncertainty_table(self.fitted_model(), X, require_between(prob, "prob", 0, 1))

@@ -1,16 +1,25 @@
 """Bayesian discriminant analysis."""
 
-from typing import Any
+from __future__ import annotations
 
-import numpy as np
+from numpy.typing import ArrayLike
 
-from bayesgda.core.arrays import Array
-from bayesgda.core.moments import Moments
+from bayesgda.backend.random import Seed
+from bayesgda.core.scatter import Scatter
+from bayesgda.core.specification import Specification
+from bayesgda.data.labels import (
+    ByClass,
+    LabelsLike,
+)
+from bayesgda.data.statistics import ClassStatistics
+from bayesgda.data.tables import TableLike
+from bayesgda.data.training import TrainingData, what_is_latent
 from bayesgda.estimators.bayesian import Bayesian
 from bayesgda.estimators.classifier import Classifier
-from bayesgda.inference.bayes import fit_moments, fit_rows, scored_rows
-from bayesgda.inference.dataset import Dataset
-from bayesgda.inference.priors import LearnedPrior
+from bayesgda.fitted.model import FittedModel
+from bayesgda.mle.enough_rows import require_rows
+from bayesgda.posterior.fitting import fit_moments, fit_rows, scatters_needed
+from bayesgda.priors.defaults import PriorOption, read_prior
 
 
 class BayesianGDA(Classifier, Bayesian):
@@ -66,16 +75,16 @@ class BayesianGDA(Classifier, Bayesian):
         self,
         covariance_type: str = "VVV",
         *,
-        n_subclasses: Any = 1,
-        prior: Any = None,
-        class_prior: Any = None,
+        n_subclasses: ByClass = 1,
+        prior: PriorOption = None,
+        class_prior: ByClass | str | None = None,
         df: float | str | None = None,
-        unlabeled: Any = None,
+        unlabeled: object = None,
         inference: str = "auto",
         n_draws: int = 1000,
         n_warmup: int | None = None,
         n_chains: int = 4,
-        random_state: Any = None,
+        random_state: Seed = None,
     ) -> None:
         self.covariance_type = covariance_type
         self.n_subclasses = n_subclasses
@@ -89,22 +98,38 @@ class BayesianGDA(Classifier, Bayesian):
         self.n_chains = n_chains
         self.random_state = random_state
 
-    def _fit_moments(self, moments: Moments, data: Dataset) -> None:
-        K = len(self.classes_)
-        model = self._model(K, n_subclasses=np.ones(K, int))
-        rows = scored_rows(data) if self.prior is None else None
-        prior, posterior = fit_moments(model, moments, self.prior, self._plan(), rows)
-        if posterior.is_exact and not isinstance(prior.public, LearnedPrior):
-            self.log_evidence_ = prior.candidates[0].log_evidence(moments)
-        self._set_posterior(prior, posterior, np.arange(K), moments.counts.sum())
+    def _fit(self, X: TableLike, y: LabelsLike, sample_weight: ArrayLike | None) -> None:
+        training = self._read_training(X, y, sample_weight)
+        training.require_observed()
+        spec = self._specification(training.schema)
+        if what_is_latent(spec, training.rows):
+            require_rows(training, spec)
+            posterior = fit_rows(training, spec, read_prior(self.prior), self._settings())
+            model = FittedModel.of_posterior(training.schema, spec, posterior)
+            self._warn_about(model, training.rows.total_weight)
+        else:
+            statistics = ClassStatistics.of(training, *self._scatters_needed(spec))
+            model = self._fit_statistics(statistics, training, spec)
+        self.hold(model)
 
-    def _fit_rows(self, data: Dataset, n_subclasses: Array) -> None:
-        self._require_subclass_rows(data, n_subclasses)
-        model = self._model(int(n_subclasses.sum()), n_subclasses=n_subclasses)
-        owners = np.repeat(np.arange(len(n_subclasses)), n_subclasses)
-        self._set_posterior(
-            *fit_rows(model, data, self.prior, self._plan()), owners, data.total_weight
-        )
+    def _fit_statistics(
+        self, statistics: ClassStatistics, training: TrainingData, spec: Specification
+    ) -> FittedModel:
+        moments = statistics.kept_moments(training.schema)
+        posterior = fit_moments(moments, training, spec, read_prior(self.prior), self._settings())
+        model = FittedModel.of_posterior(training.schema, spec, posterior, statistics)
+        self._warn_about(model, float(moments.counts.sum()))
+        return model
+
+    def _scatters_needed(self, spec: Specification) -> tuple[type[Scatter], bool]:
+        return scatters_needed(spec, read_prior(self.prior))
+
+    @property
+    def log_evidence_(self) -> float:
+        """``log p(X, y)`` over the kept columns, under a conjugate prior that was not learned."""
+        if self._posterior.log_evidence is None:
+            raise AttributeError("log_evidence_ needs a conjugate prior that was not learned.")
+        return self._posterior.log_evidence
 
 
 class _FixedStructure(BayesianGDA):
@@ -113,15 +138,15 @@ class _FixedStructure(BayesianGDA):
     def __init__(
         self,
         *,
-        prior: Any = None,
-        class_prior: Any = None,
+        prior: PriorOption = None,
+        class_prior: ByClass | str | None = None,
         df: float | str | None = None,
-        unlabeled: Any = None,
+        unlabeled: object = None,
         inference: str = "auto",
         n_draws: int = 1000,
         n_warmup: int | None = None,
         n_chains: int = 4,
-        random_state: Any = None,
+        random_state: Seed = None,
     ) -> None:
         self.prior = prior
         self.class_prior = class_prior

@@ -1,29 +1,40 @@
 """Bayesian Gaussian mixtures, with a known or unknown number of components."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
-import numpy as np
-from scipy.special import betaln
+from jaxtyping import Float
+from numpy.typing import ArrayLike
 
-from bayesgda.core.arrays import Array, require_memory, take
+from bayesgda.backend.arrays import Array
+from bayesgda.backend.options import (
+    require_count,
+)
+from bayesgda.backend.random import Seed
+from bayesgda.data.labels import (
+    LabelsLike,
+)
+from bayesgda.data.tables import TableLike
 from bayesgda.estimators.bayesian import Bayesian
 from bayesgda.estimators.clusterer import Clusterer
-from bayesgda.estimators.options import require_count
-from bayesgda.inference.bayes import ChosenPrior, fit_rows
-from bayesgda.inference.dataset import Dataset
-from bayesgda.inference.posterior import Posterior, spread_out
-from bayesgda.inference.prediction import Predictor
-from bayesgda.inference.sampling import Plan
+from bayesgda.fitted.clustering import co_clustering
+from bayesgda.fitted.model import FittedModel
+from bayesgda.mle.enough_rows import require_rows
+from bayesgda.posterior.fitting import fit_rows, fit_unknown_size
+from bayesgda.priors.defaults import PriorOption, read_prior, read_size_prior
+from bayesgda.report.display import size_table
 
-_DEFAULT_LIMITS = 10, 20, 40
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class BayesianGMM(Clusterer, Bayesian):
     """A Gaussian mixture with a posterior over its parameters and, if asked, its size.
 
     Chains start from separate EM runs. Their draws are relabelled on all parameters, and the
-    components numbered by falling weight.
+    components numbered by falling weight, unless the prior tells them apart and so names them.
 
     Parameters
     ----------
@@ -60,14 +71,14 @@ class BayesianGMM(Clusterer, Bayesian):
         n_components: int | str = 1,
         *,
         covariance_type: str = "VVV",
-        prior: Any = None,
-        n_components_prior: Any = None,
+        prior: PriorOption = None,
+        n_components_prior: ArrayLike | Mapping[int, float] | None = None,
         df: float | str | None = None,
         inference: str = "auto",
         n_draws: int = 1000,
         n_warmup: int | None = None,
         n_chains: int = 4,
-        random_state: Any = None,
+        random_state: Seed = None,
     ) -> None:
         self.n_components = n_components
         self.covariance_type = covariance_type
@@ -80,96 +91,48 @@ class BayesianGMM(Clusterer, Bayesian):
         self.n_chains = n_chains
         self.random_state = random_state
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
-        plan, data = self._plan(), self._read_training(X, y, sample_weight)
+    def _fit(self, X: TableLike, y: LabelsLike, sample_weight: ArrayLike | None) -> None:
+        settings, prior = self._settings(), read_prior(self.prior)
+        training, cautions = self._read_training(X, sample_weight), []
         if isinstance(self.n_components, str) and self.n_components == "auto":
-            prior, posterior = self._fit_unknown_size(data, plan)
+            spec, odds = self._specification(training.schema, 1), self.n_components_prior
+            size_prior = None if odds is None else read_size_prior(odds)
+            posterior = fit_unknown_size(training, spec, prior, settings, size_prior)
+            if odds is None and posterior.size is not None and posterior.size.reaches_limit:
+                cautions.append(
+                    f"The posterior reaches the default limit of {len(posterior.size.log_prior)}"
+                    " components; give a longer n_components_prior."
+                )
         elif self.n_components_prior is not None:
             raise ValueError("n_components_prior applies only with n_components='auto'.")
         else:
-            K = require_count(self.n_components, "n_components, if not 'auto',")
-            self._require_rows(data, K)
-            prior, posterior = fit_rows(self._model(K), data, self.prior, plan)
-        self.n_components_ = posterior.draws().n_components
-        self._set_posterior(prior, posterior, np.arange(self.n_components_), data.total_weight)
-
-    def _fit_unknown_size(self, data: Dataset, plan: Plan) -> tuple[ChosenPrior, Posterior]:
-        """Every allowed component costs time, so the default prior is extended only if needed."""
-        options = [np.exp(betaln(5, 3 + np.arange(most))) for most in _DEFAULT_LIMITS]
-        for odds in options if self.n_components_prior is None else [self.n_components_prior]:
-            self._log_size_prior_ = _read_size_prior(odds)
-            most = len(self._log_size_prior_)
-            self._require_size(most)
-            model = self._model(most, log_size_prior=self._log_size_prior_)
-            prior, posterior = fit_rows(model, data, self.prior, plan)
-            if not _reaches(posterior, most):
-                break
-        return prior, posterior
-
-    def _problems(self, n_rows: float) -> list[str]:
-        problems, most = super()._problems(n_rows), _DEFAULT_LIMITS[-1]
-        if self.n_components_prior is None and _reaches(self._posterior_, most):
-            problems.append(
-                f"The posterior reaches the default limit of {most} components; give a longer"
-                " n_components_prior."
-            )
-        return problems
+            n_components = require_count(self.n_components, "n_components, if not 'auto',")
+            spec = self._specification(training.schema, n_components)
+            require_rows(training, spec)
+            posterior = fit_rows(training, spec, prior, settings)
+        model = FittedModel.of_posterior(training.schema, spec, posterior)
+        self._warn_about(model, training.rows.total_weight, cautions)
+        self.hold(model)
 
     @property
-    def _density(self) -> Predictor:
-        self._require_fitted()
-        averaged = self._posterior_.averaged
-        if averaged is None:
-            return self._predictor_
-        return Predictor(averaged, np.zeros(averaged.n_components, int))
+    def n_components_(self) -> int:
+        """The number of components summarised."""
+        return self._model.spec.n_components
 
     @property
-    def n_components_posterior_(self) -> Any:
+    def n_components_posterior_(self) -> pd.DataFrame:
         """With "auto", a DataFrame of probabilities for each number from 1 up.
 
         Its columns are ``prior`` and ``components`` (in the population, whether or not any row
         came from them), and ``clusters`` (components that the rows occupy).
         """
-        import pandas as pd
-
-        self._require_fitted()
-        if (sizes := self._posterior_.sizes) is None:
+        if self._posterior.size is None:
             raise AttributeError("n_components_posterior_ exists only with n_components='auto'.")
-        numbers = pd.RangeIndex(1, len(self._log_size_prior_) + 1, name="number")
-        components, clusters = (sizes[..., None] == numbers.to_numpy()).mean((1, 2))
-        prior = np.exp(self._log_size_prior_)
-        return pd.DataFrame(
-            {"prior": prior, "components": components, "clusters": clusters}, numbers
-        )
+        return size_table(self._posterior.size)
 
-    def co_clustering(self, X: Any) -> Array:
+    def co_clustering(self, X: TableLike) -> Float[Array, "n n"]:
         """Return the posterior probability that each two rows share a component, (n, n).
 
         It is ``E[sum_k p(k | x_i, theta) p(k | x_j, theta)]``, which needs no relabelling.
         """
-        values = self._read_checked(X)
-        require_memory("The co-clustering matrix", len(values), len(values))
-        draws = spread_out(take(self._density.stacked, None), 400)
-        together = np.zeros((len(values), len(values)))
-        for s, weights in enumerate(draws.weights):
-            proba = Predictor(take(take(draws, (s, weights > 0)), None)).proba(values)
-            together += proba @ proba.T
-        together /= len(draws.weights)
-        np.fill_diagonal(together, 1.0)
-        return together
-
-
-def _reaches(posterior: Posterior, most: int) -> bool:
-    return posterior.sizes is not None and (posterior.sizes[0] == most).mean() > 0.02
-
-
-def _read_size_prior(prior: Any) -> Array:
-    """Return the log-probabilities of 1, 2, ... components."""
-    if isinstance(prior, Mapping):
-        most = max(require_count(size, "A key of n_components_prior") for size in prior)
-        prior = [prior.get(size, 0.0) for size in range(1, most + 1)]
-    odds = np.asarray(prior, dtype=np.float64)
-    if odds.ndim != 1 or not (np.isfinite(odds) & (odds >= 0)).all() or not odds.any():
-        raise ValueError("n_components_prior must list non-negative odds for 1, 2, ... components.")
-    with np.errstate(divide="ignore"):
-        return np.log(np.trim_zeros(odds, "b") / odds.sum())
+        return co_clustering(self._model, self._schema.read(X))

@@ -1,64 +1,100 @@
 """What every classifier shares: classes, class priors, decisions, and fitting in pieces."""
 
-from collections.abc import Sized
+from __future__ import annotations
+
+from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
+from jaxtyping import Float
+from numpy.typing import ArrayLike
 from sklearn.base import ClassifierMixin
 
-from bayesgda.core.arrays import Array
-from bayesgda.core.moments import Moments
-from bayesgda.estimators.base import MixtureEstimator
-from bayesgda.estimators.errors import DegenerateFitError
-from bayesgda.estimators.labels import (
+from bayesgda.backend.arrays import Array
+from bayesgda.backend.errors import DegenerateFitError
+from bayesgda.backend.options import (
+    require_between,
+    require_df,
+)
+from bayesgda.core.scatter import Scatter
+from bayesgda.core.specification import Specification
+from bayesgda.core.structures import Structure
+from bayesgda.data.columns import span_of
+from bayesgda.data.labels import (
+    ByClass,
+    LabelsLike,
     as_labels,
-    by_class,
-    encode_labels,
-    join_labels,
     positions,
+    read_class_prior,
+    read_counts,
     read_labels,
     read_numbers,
-    read_weights,
+    read_subclasses,
 )
-from bayesgda.estimators.options import require_between, require_count
-from bayesgda.estimators.tables import require_spread, row_index
-from bayesgda.inference.columns import span_of
-from bayesgda.inference.dataset import Dataset
-from bayesgda.inference.prediction import Predictor
+from bayesgda.data.schema import Schema
+from bayesgda.data.statistics import ClassStatistics, with_earlier_classes
+from bayesgda.data.tables import TableLike, require_spread, row_index
+from bayesgda.data.training import Labels, TrainingData, require_classes, what_is_latent
+from bayesgda.estimators.predictions import MixtureEstimator
+from bayesgda.fitted.decisions import least_cost, most_likely_shares
+from bayesgda.fitted.model import FittedModel, UnfinishedFit
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class Classifier(ClassifierMixin, MixtureEstimator):
     """A mixture whose components belong to observed classes."""
 
-    class_prior: Any
-    n_subclasses: Any
-    unlabeled: Any
-    classes_: Array
-    _moments_: Moments  # by class, over all columns, when they are all that the fit depends on
+    class_prior: ByClass | str | None
+    n_subclasses: ByClass
+    unlabeled: object
 
-    def _fit_moments(self, moments: Moments, data: Dataset) -> None:
-        """Fit complete, labelled, Gaussian rows; `data` holds some or all of them."""
+    def _scatters_needed(self, spec: Specification) -> tuple[type[Scatter], bool]:
+        """Return the layout of the class moments that a fit needs, and whether they are pooled."""
         raise NotImplementedError
 
-    def _fit_rows(self, data: Dataset, n_subclasses: Array) -> None:
-        """Fit a model in which something about the rows is unobserved."""
+    def _fit_statistics(
+        self, statistics: ClassStatistics, training: TrainingData, spec: Specification
+    ) -> FittedModel:
+        """Fit complete, labelled, Gaussian rows; `training` holds some or all of them."""
         raise NotImplementedError
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
-        data = self._read_training(X, y, sample_weight)
-        self._require_classes()
-        if data.has_gaps:
-            self._require_observed(data)
-        n_subclasses = self._checked_subclasses()
-        self._require_size(n_subclasses.sum())
-        if self._obstacle(data):
-            return self._fit_rows(data, n_subclasses)
-        whole = Dataset(data.X, data.labels, data.weights)
-        self._moments_ = whole.moments(len(self.classes_), self._structure_.is_diagonal)
-        return self._fit_moments(self._kept_moments(), data)
+    def _read_training(
+        self, X: TableLike, y: LabelsLike, sample_weight: ArrayLike | None
+    ) -> TrainingData:
+        labels = Labels(y, self.unlabeled)
+        training = TrainingData.read(type(self).__name__, X, labels, sample_weight)
+        self._checked_class_prior(training.schema)
+        return training
 
-    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+    def _specification(self, schema: Schema) -> Specification:
+        structure = Structure.parse_for(self.covariance_type, schema.n_columns, schema.n_features)
+        n_subclasses = read_subclasses(self.n_subclasses, schema.known_classes)
+        return Specification(structure, n_subclasses, require_df(self.df))
+
+    def _checked_class_prior(self, schema: Schema) -> Float[Array, " classes"] | None:
+        return read_class_prior(self.class_prior, schema.known_classes)
+
+    def fitted_model(self) -> FittedModel:
+        model = self._model
+        if self.class_prior is None and self.unlabeled is None:
+            return model
+        return model.with_options(self._checked_class_prior(model.schema), self.unlabeled)
+
+    @property
+    def classes_(self) -> np.ndarray:
+        """The labels, sorted, (K,)."""
+        return self._schema.known_classes
+
+    def partial_fit(
+        self,
+        X: TableLike,
+        y: LabelsLike,
+        classes: LabelsLike = None,
+        sample_weight: ArrayLike | None = None,
+    ) -> Self:
         """Add rows to the fit, with the same result as one `fit` on all rows so far.
 
         A Bayesian fit gives that result under a fixed prior; a learned one is weighed on the
@@ -72,153 +108,68 @@ class Classifier(ClassifierMixin, MixtureEstimator):
         classes : array-like, optional
             If given, any other label is an error.
         """
-        draft, earlier = self._draft(), vars(self)
-        if "classes_" in earlier and not {"_moments_", "_span_"} <= set(earlier):
+        batch = self._read_batch(X, y, classes, sample_weight)
+        statistics = self._statistics_so_far(batch)
+        assert statistics.span is not None
+        require_spread(statistics.span.spreads(), batch.schema.identify())
+        try:
+            require_classes(batch.schema)
+            self._checked_class_prior(batch.schema)
+            training = batch.keeping(statistics.span.independent())
+            model = self._fit_statistics(statistics, training, self._specification(training.schema))
+        except DegenerateFitError as error:
+            return self.hold(UnfinishedFit(batch.schema, statistics, str(error)))
+        return self.hold(model)
+
+    def _read_batch(
+        self, X: TableLike, y: LabelsLike, classes: LabelsLike, sample_weight: ArrayLike | None
+    ) -> TrainingData:
+        """Read more rows, in all their columns, with their classes among all seen so far."""
+        earlier = self.held()
+        if earlier is not None and (earlier.statistics is None or earlier.statistics.span is None):
             raise ValueError("partial_fit cannot extend a fit in which anything was unobserved.")
-        for name in {"n_features_in_", "feature_names_in_", "_names_"} & set(earlier):
-            setattr(draft, name, earlier[name])
-        data, epsilon = draft._read_rows(X, y, sample_weight)
-        if obstacle := draft._obstacle(data):
-            raise ValueError(f"partial_fit cannot handle {obstacle}; use fit.")
+        like, labels = None if earlier is None else earlier.schema, Labels(y, self.unlabeled)
+        batch = TrainingData.read_all_columns(type(self).__name__, X, labels, sample_weight, like)
+        if latent := what_is_latent(self._specification(batch.schema), batch.rows):
+            raise ValueError(f"partial_fit cannot handle {latent}; use fit.")
         if classes is not None:
             allowed = np.asarray(as_labels(classes))
-            if (positions(draft.classes_, allowed) < 0).any():
+            if (positions(batch.schema.known_classes, allowed) < 0).any():
                 raise ValueError(f"y has labels outside classes={allowed.tolist()}.")
-        draft._keep(np.arange(draft.n_features_in_))
-        draft._span_, own = span_of(data, epsilon)[0], draft.classes_
-        if "classes_" in earlier:
-            draft._span_ = self._span_.merge(draft._span_)
-            draft.classes_ = join_labels(self.classes_, own)
-            data = Dataset(data.X, positions(own, draft.classes_)[data.labels], data.weights)
-        draft._moments_ = data.moments(len(draft.classes_), draft._structure_.is_diagonal)
-        if "classes_" in earlier:
-            if (
-                self._moments_.is_diagonal
-                and not draft._moments_.is_diagonal
-                and data.n_features > 1
-            ):
-                raise ValueError("partial_fit cannot go from a diagonal structure to a full one.")
-            before = Moments.empty(
-                len(draft.classes_), data.n_features, draft._moments_.is_diagonal
-            )
-            known = self._moments_.as_diagonal(before.is_diagonal)
-            for padded, part in zip(before, known, strict=True):
-                padded[positions(self.classes_, draft.classes_)] = part
-            draft._moments_ = before.merge(draft._moments_)
-        require_spread(draft._span_.spreads(), draft._column_names)
-        fitted = draft._draft(keep_fit=True)
-        try:
-            fitted._require_classes()
-            fitted._keep(fitted._span_.independent())
-            fitted._fit_moments(fitted._kept_moments(), fitted._narrow(data))
-        except DegenerateFitError as error:
-            draft._unfinished_ = str(error)
-            return self._commit(draft)
-        return self._commit(fitted)
+        batch = replace(batch, span=span_of(batch.rows, batch.precision)[0])
+        return batch if like is None else with_earlier_classes(batch, like)
 
-    def _obstacle(self, data: Dataset) -> str | None:
-        """Name what keeps the class moments from being sufficient."""
-        if data.has_gaps:
-            return "missing cells"
-        if (
-            self.unlabeled is not None
-            and (data.labels < 0)[slice(None) if data.weights is None else data.weights > 0].any()
-        ):
-            return "unlabelled rows"
-        if self._checked_df() is not None:
-            return "Student-t components"
-        return "subclasses" if self._checked_subclasses().max(initial=1) > 1 else None
+    def _statistics_so_far(self, batch: TrainingData) -> ClassStatistics:
+        own = ClassStatistics.of(batch, *self._scatters_needed(self._specification(batch.schema)))
+        earlier = self.held()
+        if earlier is None or earlier.statistics is None:
+            return own
+        return own.add_earlier(batch.schema, earlier.statistics, earlier.schema)
 
-    def _kept_moments(self) -> Moments:
-        moments = self._moments_
-        if len(self.kept_features_) < self.n_features_in_:
-            moments = moments.select(self.kept_features_)
-        return moments.as_diagonal(self._structure_.is_diagonal)
-
-    def _read_classes(self, y: Any, n_rows: int, weights: Array) -> Array:
-        self.classes_, labels = read_labels(y, n_rows, self.unlabeled, weights)
-        return labels
-
-    def _require_classes(self) -> None:
-        if len(self.classes_) < 2:
-            raise DegenerateFitError(
-                f"A classifier needs two classes or more; y has {len(self.classes_)} class,"
-                f" {self.classes_.tolist()}."
-            )
-        self._checked_class_prior()
-
-    def _require_observed(self, data: Dataset) -> None:
-        for label, column in np.argwhere(np.isnan(data.extremes(len(self.classes_))[0])):
-            raise DegenerateFitError(
-                f"Column {self._column_names[self.kept_features_[column]]!r} is never observed in"
-                f" class {self.classes_.tolist()[label]!r}."
-            )
-
-    def _checked_subclasses(self) -> Array:
-        if np.isscalar(self.n_subclasses):
-            return np.full(len(self.classes_), require_count(self.n_subclasses, "n_subclasses"))
-        counts = by_class(self.n_subclasses, self.classes_, "n_subclasses")
-        return np.array(
-            [require_count(int(n) if n == int(n) else n, "n_subclasses") for n in counts]
-        )
-
-    def _require_subclass_rows(self, data: Dataset, n_subclasses: Array) -> None:
-        labels = data.sample(100_000).distinct().labels
-        sizes = np.bincount(labels + 1, minlength=len(n_subclasses) + 1)[1:]
-        for c in np.flatnonzero(sizes < n_subclasses):
-            raise DegenerateFitError(
-                f"Class {self.classes_.tolist()[c]!r} has {sizes[c]} distinct rows, too few for"
-                f" {n_subclasses[c]} subclasses."
-            )
-
-    def _checked_class_prior(self) -> Array:
-        if self.class_prior is None:
-            return None
-        if isinstance(self.class_prior, str) and self.class_prior == "uniform":
-            return np.full(len(self.classes_), 1 / len(self.classes_))
-        if isinstance(self.class_prior, str):
-            raise ValueError(f"class_prior must be 'uniform' or shares; got {self.class_prior!r}.")
-        if isinstance(self.class_prior, Sized) and len(self.class_prior) > len(self.classes_):
-            raise DegenerateFitError(  # under partial_fit, the others may be yet to come
-                f"class_prior has {len(self.class_prior)} shares, but the classes are only"
-                f" {self.classes_.tolist()}."
-            )
-        shares = by_class(self.class_prior, self.classes_, "class_prior")
-        if (shares < 0).any() or abs(shares.sum() - 1) > 1e-6:
-            raise ValueError(f"class_prior must be non-negative and sum to 1; got {shares}.")
-        return shares
-
-    @property
-    def _labels(self) -> Array:
-        return self.classes_
-
-    @property
-    def _rule(self) -> Predictor:
-        return super()._rule.with_prior(self._checked_class_prior())
-
-    def _encode(self, y: Any, n_rows: int) -> Array:
-        return encode_labels(y, n_rows, self.classes_, self.unlabeled)
-
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: TableLike, y: LabelsLike, sample_weight: ArrayLike | None = None) -> float:
         """Return the share of the labelled rows that are classified correctly."""
-        predicted = np.asarray(self._apply(self._rule.best, X))
+        model = self.fitted_model()
+        predicted = np.asarray(model.schema.apply(model.rule.best, X))
         present, codes = read_labels(y, len(predicted), self.unlabeled)
-        weights = read_weights(1.0 if sample_weight is None else sample_weight, len(codes))
-        if not (weights := weights * (codes >= 0)).any():
+        weights = read_counts(sample_weight, len(codes)) * (codes >= 0)
+        if not weights.any():
             raise ValueError("y has no labelled rows to score.")
         correct = positions(present, self.classes_)[codes] == predicted
         return float(np.average(correct, weights=weights))
 
-    def decision_function(self, X: Any) -> Array:
+    def decision_function(self, X: TableLike) -> Array:
         """Return the discriminant scores ``log(pi_k p_k(x))``, (n, K).
 
         Under one Gaussian covariance, the quadratic term that all classes share is left out. With
         two classes the result is the log-odds of the second, (n,).
         """
-        scores = self._apply(partial(self._rule.log_joint, relative=True), X)
+        model = self.fitted_model()
+        scores = model.schema.apply(partial(model.rule.log_joint, relative=True), X)
         return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
 
-    def decide(self, X: Any, costs: Any = None, reject_cost: float | None = None) -> Any:
+    def decide(
+        self, X: TableLike, costs: ArrayLike | None = None, reject_cost: float | None = None
+    ) -> pd.Series:
         """Choose, for each row, the j of least expected cost ``sum_i p(i | x) costs[i, j]``.
 
         Parameters
@@ -239,19 +190,18 @@ class Classifier(ClassifierMixin, MixtureEstimator):
         proba, K = np.asarray(self.predict_proba(X)), len(self.classes_)
         if isinstance(costs, pd.DataFrame):
             costs = costs.reindex(index=self.classes_, columns=self.classes_)
-        costs = 1 - np.eye(K) if costs is None else read_numbers(costs, "costs")
-        if costs.shape != (K, K) or not np.isfinite(costs).all():
+        matrix = 1 - np.eye(K) if costs is None else read_numbers(costs, "costs")
+        if matrix.shape != (K, K) or not np.isfinite(matrix).all():
             raise ValueError(
                 f"costs needs a finite number for each pair of {self.classes_.tolist()}."
             )
-        expected = proba @ costs
-        choices = expected.argmin(1)
         if reject_cost is not None:
-            choices[expected.min(1) > require_between(reject_cost, "reject_cost", -np.inf)] = -1
+            reject_cost = require_between(reject_cost, "reject_cost", -np.inf)
+        choices = least_cost(proba, matrix, reject_cost)
         decisions = pd.Categorical.from_codes(choices, self.classes_)
         return pd.Series(decisions, row_index(X, len(proba)), name="decision")
 
-    def estimate_class_prior(self, X: Any) -> Any:
+    def estimate_class_prior(self, X: TableLike) -> pd.Series:
         """Estimate the class shares among unlabelled rows, whose prevalence may have shifted.
 
         The shares maximise ``sum_i log sum_k pi_k p(x_i | k)``, by EM (Saerens, Latinne and
@@ -264,12 +214,7 @@ class Classifier(ClassifierMixin, MixtureEstimator):
         """
         import pandas as pd
 
-        self._require_fitted()
-        shares = np.full(len(self.classes_), 1 / len(self.classes_))
-        likelihoods = np.asarray(self._apply(self._predictor_.with_prior(shares).proba, X))
-        for _ in range(10_000):
-            growth = (1 / (likelihoods @ shares)) @ likelihoods / len(likelihoods)
-            shares = shares * growth
-            if growth.max() < 1 + 1e-7:  # which bounds the log-likelihood left to gain, per row
-                break
+        model, K = self._model, len(self.classes_)
+        impartial = model.predictor.with_class_prior(np.full(K, 1 / K))
+        shares = most_likely_shares(np.asarray(model.schema.apply(impartial.proba, X)))
         return pd.Series(shares, self.classes_, name="class_prior")

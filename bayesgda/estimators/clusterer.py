@@ -1,15 +1,20 @@
 """What the mixtures fitted without labels share."""
 
-from dataclasses import replace
-from typing import Any
+from __future__ import annotations
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.utils import Tags
 
-from bayesgda.core.arrays import Array
-from bayesgda.estimators.base import MixtureEstimator
-from bayesgda.estimators.labels import read_labels, read_weights
-from bayesgda.inference.dataset import Dataset
+from bayesgda.backend.arrays import Array
+from bayesgda.backend.options import require_df
+from bayesgda.core.specification import Specification
+from bayesgda.core.structures import Structure
+from bayesgda.data.labels import LabelsLike, read_weights
+from bayesgda.data.schema import Schema
+from bayesgda.data.tables import TableLike
+from bayesgda.data.training import TrainingData
+from bayesgda.estimators.predictions import MixtureEstimator
 
 
 class Clusterer(MixtureEstimator):
@@ -20,25 +25,22 @@ class Clusterer(MixtureEstimator):
         tags.estimator_type = "density_estimator"
         return tags
 
-    def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> Array:
+    def fit_predict(
+        self, X: TableLike, y: LabelsLike = None, sample_weight: ArrayLike | None = None
+    ) -> Array:
         """Fit, and return the most probable component of each row, (n,)."""
         return self.fit(X, sample_weight=sample_weight).predict(X)
 
-    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+    def score(
+        self, X: TableLike, y: LabelsLike = None, sample_weight: ArrayLike | None = None
+    ) -> float:
         """Return the mean of `score_samples`."""
         values = np.asarray(self.score_samples(X))
         return float(np.average(values, weights=read_weights(sample_weight, len(values))))
 
-    def _require_rows(self, data: Dataset, n_components: int) -> None:
-        self._require_size(n_components)
-        for size in 4 * n_components + 50, 100_000:
-            if (n_distinct := len(data.sample(size).distinct().X)) >= n_components:
-                return
-        raise ValueError(
-            f"X has {n_distinct} distinct rows, too few for {n_components} components."
-        )
+    def _read_training(self, X: TableLike, sample_weight: ArrayLike | None) -> TrainingData:
+        return TrainingData.read(type(self).__name__, X, None, sample_weight)
 
-    @staticmethod
-    def _read_partition(labels: Any, data: Dataset) -> tuple[int, Dataset]:
-        groups, codes = read_labels(labels, data.n_rows, weights=data.weights)
-        return len(groups), replace(data, labels=codes)
+    def _specification(self, schema: Schema, n_components: int) -> Specification:
+        structure = Structure.parse_for(self.covariance_type, schema.n_columns, schema.n_features)
+        return Specification(structure, (n_components,), require_df(self.df))

@@ -1,24 +1,38 @@
 """Discriminant analysis by maximum likelihood."""
 
+from __future__ import annotations
+
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
+from jaxtyping import Float
+from numpy.typing import ArrayLike
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
-from bayesgda.core.arrays import Array, take
+from bayesgda.backend.arrays import Array, read_only
+from bayesgda.backend.errors import DegenerateFitError
+from bayesgda.backend.options import (
+    require_count,
+    require_shrinkage,
+)
+from bayesgda.backend.random import Seed
 from bayesgda.core.fisher import fisher_directions
-from bayesgda.core.moments import Moments, oas_shrinkage
+from bayesgda.core.prediction import Predictor
+from bayesgda.core.scatter import Scatter
+from bayesgda.core.specification import Specification
+from bayesgda.data.labels import (
+    ByClass,
+    LabelsLike,
+)
+from bayesgda.data.schema import Schema
+from bayesgda.data.statistics import ClassStatistics
+from bayesgda.data.tables import TableLike
+from bayesgda.data.training import TrainingData
 from bayesgda.estimators.classifier import Classifier
-from bayesgda.estimators.errors import DegenerateFitError
-from bayesgda.estimators.likelihood import MaximumLikelihood
-from bayesgda.estimators.options import require_between, require_choice, require_count
-from bayesgda.inference.dataset import Dataset
-from bayesgda.inference.fitting import Explorer
-from bayesgda.inference.prediction import Predictor
-from bayesgda.inference.problem import Problem, slots_for
-from bayesgda.inference.runs import TOL
-from bayesgda.inference.supervised import Deficiency, find_deficiency, log_likelihood, maximise
+from bayesgda.estimators.likelihood import MaximumLikelihood, warn_about_estimate
+from bayesgda.fitted.model import FittedModel
+from bayesgda.mle.classifier import fit_classifier, fit_moments
 
 
 class GDA(Classifier, MaximumLikelihood):
@@ -78,12 +92,12 @@ class GDA(Classifier, MaximumLikelihood):
         self,
         covariance_type: str = "VVV",
         *,
-        n_subclasses: Any = 1,
+        n_subclasses: ByClass = 1,
         shrinkage: float | str | None = None,
-        class_prior: Any = None,
+        class_prior: ByClass | str | None = None,
         df: float | str | None = None,
-        unlabeled: Any = None,
-        random_state: Any = None,
+        unlabeled: object = None,
+        random_state: Seed = None,
     ) -> None:
         self.covariance_type = covariance_type
         self.n_subclasses = n_subclasses
@@ -93,103 +107,34 @@ class GDA(Classifier, MaximumLikelihood):
         self.unlabeled = unlabeled
         self.random_state = random_state
 
-    def _fit_moments(self, moments: Moments, data: Dataset) -> None:
-        shrinkage = self._shrinkage(moments)
-        shrunk = moments if shrinkage is None else moments.shrink(*shrinkage)
-        if deficiency := find_deficiency(self._structure_, shrunk):
-            raise DegenerateFitError(self._explain(deficiency, moments))
-        estimate = maximise(self._structure_, shrunk)
-        if not (estimate.converged and np.isfinite(estimate.mixture.factor).all()):
-            smallest = self.classes_.tolist()[moments.counts.argmin()]
-            raise DegenerateFitError(
-                f"No maximum of the {self._structure_.code} likelihood was found: the columns'"
-                f" scales differ too much, or class {smallest!r} is too small. {self._remedy}"
-            )
-        value, owners = estimate.log_likelihood, np.arange(len(self.classes_))
-        if shrinkage is not None:
-            self.shrinkage_, value = shrinkage[0], log_likelihood(estimate.mixture, moments)
-        self._set_estimate(estimate.mixture, owners, value, estimate.n_cycles, True)
+    def _fit(self, X: TableLike, y: LabelsLike, sample_weight: ArrayLike | None) -> None:
+        training = self._read_training(X, y, sample_weight)
+        spec = self._specification(training.schema)
+        estimate, statistics = fit_classifier(training, spec, self.random_state)
+        model = FittedModel.of_estimate(training.schema, spec, estimate, statistics)
+        warn_about_estimate(model)
+        self.hold(model)
 
-    def _fit_rows(self, data: Dataset, n_subclasses: Array) -> None:
-        self._require_subclass_rows(data, n_subclasses)
-        self._require_spread(data)
-        problem, K = self._problem(data), int(n_subclasses.sum())
-        if problem.shrinkage:
-            self.shrinkage_ = problem.shrinkage[0]
-        rng = np.random.default_rng(self.random_state)
-        fits = Explorer(problem, self._structure_, K, rng).run()
-        self._adopt(fits, problem.owners(K), self._remedy, TOL)
+    def _fit_statistics(
+        self, statistics: ClassStatistics, training: TrainingData, spec: Specification
+    ) -> FittedModel:
+        schema = training.schema
+        estimate = fit_moments(statistics.kept_moments(schema), spec, schema)
+        return FittedModel.of_estimate(schema, spec, estimate, statistics)
 
-    def _require_spread(self, data: Dataset) -> None:
-        """Name a column whose observed cells do not vary where the structure needs them to."""
-        if data.labels.min() < 0:  # unlabelled rows may yet supply the spread
-            return
-        low, high = data.extremes(len(self.classes_))
-        counts = np.bincount(data.labels, data.weights)
-        ranges = Moments(counts, low, (high - low) ** 2, counts)
-        shrunk = (
-            ranges if not self.shrinkage else ranges.shrink(np.ones_like(counts), ranges.within())
-        )
-        if deficiency := find_deficiency(self._structure_, shrunk):
-            raise DegenerateFitError(self._explain(deficiency, ranges))
+    def _scatters_needed(self, spec: Specification) -> tuple[type[Scatter], bool]:
+        return spec.structure.layout, spec.structure.is_pooled
 
-    def _problem(self, data: Dataset) -> Problem:
-        """Set EM up for these rows."""
-        n_subclasses = self._checked_subclasses()
-        problem = Problem(data, self._structure_.is_diagonal, n_subclasses, self._checked_df())
-        K = int(n_subclasses.sum())
-        problem.slots = () if n_subclasses.max() == 1 else slots_for(data)
-        if self.shrinkage is not None:
-            groups = (
-                data.moments(len(n_subclasses), problem.is_diagonal)
-                if problem.is_large
-                else problem.groups
-            )
-            problem.shrinkage = take(self._shrinkage(groups), problem.owners(K))
-        return problem
-
-    def _shrinkage(self, moments: Moments) -> tuple[Array, Array] | None:
-        """Return the arguments of `Moments.shrink`, if there is any shrinkage."""
-        if self.shrinkage is None:
-            return None
-        if isinstance(self.shrinkage, str):
-            require_choice(self.shrinkage, "shrinkage", ("auto",))
-            amount = oas_shrinkage(
-                moments,
-                pooled=self._structure_.axes == "implicit" and self._structure_.shape == "E",
-            )
-        else:
-            amount = np.full_like(
-                moments.counts, require_between(self.shrinkage, "shrinkage", 0, 1)
-            )
-        pooled = moments.within()[..., None, :]
-        is_flat = moments.squares <= 1e-20 * moments.counts[..., None] * pooled
-        return amount, pooled * (is_flat & (not self._structure_.is_shared))
+    def _specification(self, schema: Schema) -> Specification:
+        return replace(super()._specification(schema), shrinkage=require_shrinkage(self.shrinkage))
 
     @property
-    def _remedy(self) -> str:
-        bayesian = f"Bayesian{type(self).__name__}"
-        if self.shrinkage:
-            return f"Use {bayesian}, or a simpler model."
-        return f"Use shrinkage='auto', {bayesian}, or a simpler model."
-
-    def _explain(self, deficiency: Deficiency, moments: Moments) -> str:
-        k, d = deficiency.component, len(self.kept_features_)
-        names = [self._column_names[j] for j in self.kept_features_[deficiency.columns]]
-        listed = f"column {names[0]!r}" if len(names) == 1 else f"columns {names[:12]}"
-        where = "any class" if k is None else f"class {self.classes_.tolist()[k]!r}"
-        n_rows = moments.counts.sum() if k is None else moments.counts[k]
-        needed = d + len(moments.counts) if k is None else self._structure_.rows_needed(d)
-        remedy = self._remedy
-        if n_rows < needed and (deficiency.collinear or k is not None):
-            whose = "the classes have" if k is None else f"{where} has"
-            cause = f"{whose} {n_rows:g} sample rows, and {d} features need {needed}"
-        elif deficiency.collinear:
-            cause = f"the {listed} are collinear within {'every class' if k is None else where}"
-        else:
-            cause = f"there is no spread in {listed} within {where}"
-            remedy = remedy if k is not None else f"Drop it, or use Bayesian{type(self).__name__}."
-        return f"The maximum-likelihood estimate does not exist: {cause}. {remedy}"
+    def shrinkage_(self) -> Float[Array, " K"]:
+        """If `shrinkage` is set, the amount for each component, (K,)."""
+        amounts = self._estimate.shrinkage
+        if amounts is None:
+            raise AttributeError("shrinkage_ exists only if shrinkage is set.")
+        return read_only(amounts)
 
 
 class QDA(GDA):
@@ -215,9 +160,9 @@ class QDA(GDA):
         self,
         *,
         shrinkage: float | str | None = None,
-        class_prior: Any = None,
+        class_prior: ByClass | str | None = None,
         df: float | str | None = None,
-        unlabeled: Any = None,
+        unlabeled: object = None,
     ) -> None:
         self.shrinkage = shrinkage
         self.class_prior = class_prior
@@ -251,9 +196,9 @@ class LDA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, GDA):
         *,
         n_components: int | None = None,
         shrinkage: float | str | None = None,
-        class_prior: Any = None,
+        class_prior: ByClass | str | None = None,
         df: float | str | None = None,
-        unlabeled: Any = None,
+        unlabeled: object = None,
     ) -> None:
         self.n_components = n_components
         self.shrinkage = shrinkage
@@ -261,62 +206,80 @@ class LDA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, GDA):
         self.df = df
         self.unlabeled = unlabeled
 
-    def _set_estimate(self, *arguments: Any) -> None:  # type: ignore[override]
-        super()._set_estimate(*arguments)
-        most = min(len(self.classes_) - 1, len(self.kept_features_))
-        asked = (
-            most if self.n_components is None else require_count(self.n_components, "n_components")
-        )
-        if asked > most:
+    def _read_training(
+        self, X: TableLike, y: LabelsLike, sample_weight: ArrayLike | None
+    ) -> TrainingData:
+        training = super()._read_training(X, y, sample_weight)
+        self._n_directions(training.schema)
+        return training
+
+    def _fit_statistics(
+        self, statistics: ClassStatistics, training: TrainingData, spec: Specification
+    ) -> FittedModel:
+        self._n_directions(training.schema)
+        return super()._fit_statistics(statistics, training, spec)
+
+    def _n_directions(self, schema: Schema) -> int:
+        """Return `n_components`, if there are so many discriminant directions."""
+        most = min(len(schema.known_classes) - 1, schema.n_features)
+        if self.n_components is None:
+            return most
+        if require_count(self.n_components, "n_components") > most:
             raise DegenerateFitError(  # under partial_fit, more classes may be yet to come
-                f"n_components can be at most min(K - 1, d) = {most}; got {asked}."
+                f"n_components can be at most min(K - 1, d) = {most}; got {self.n_components}."
             )
-        self._n_directions_ = asked
+        return self.n_components
 
     @property
     def _n_features_out(self) -> int:
-        return self._n_directions_
+        return self._n_directions(self._model.schema)
 
     def _linear_terms(self) -> tuple[Array, Array]:
-        slopes, intercepts, origin = self._rule.linear_terms()
-        coef = np.zeros((len(slopes), self.n_features_in_))
-        coef[:, self.kept_features_] = slopes
-        terms = coef, intercepts if origin is None else intercepts - slopes @ origin
-        return terms if len(coef) > 2 else (np.diff(coef, axis=0), np.diff(terms[1]))
+        """Return the slopes over all the columns and the intercepts, as scikit-learn has them."""
+        model = self.fitted_model()
+        slopes, intercepts, origin = model.rule.linear_scores()
+        if origin is not None:
+            intercepts = intercepts - slopes @ origin
+        coef = np.zeros((len(slopes), model.schema.n_columns))
+        coef[:, model.schema.kept] = slopes
+        if len(coef) == 2:
+            return read_only(np.diff(coef, axis=0)), read_only(np.diff(intercepts))
+        return read_only(coef), read_only(intercepts)
 
     @property
-    def coef_(self) -> Array:
+    def coef_(self) -> Float[Array, "K columns"]:
         """Slopes of `decision_function`, (K, all features); one row for two classes."""
         return self._linear_terms()[0]
 
     @property
-    def intercept_(self) -> Array:
+    def intercept_(self) -> Float[Array, " K"]:
         """Intercepts of `decision_function`, (K,), or (1,) for two classes."""
         return self._linear_terms()[1]
 
     def _fisher(self) -> tuple[Array, Array]:
-        self._require_fitted()
-        directions, ratios = fisher_directions(self.mixture_)
-        return directions[:, : self._n_directions_], ratios[: self._n_directions_]
+        directions, shares = fisher_directions(self._model.mixture)
+        n = self._n_features_out
+        return read_only(directions[:, :n]), read_only(shares[:n])
 
     @property
-    def scalings_(self) -> Array:
+    def scalings_(self) -> Float[Array, "d m"]:
         """Fisher's directions over `kept_features_`, (d, n_components)."""
         return self._fisher()[0]
 
     @property
-    def explained_variance_ratio_(self) -> Array:
+    def explained_variance_ratio_(self) -> Float[Array, " m"]:
         """Each direction's share of the between-class variance, (n_components,)."""
         return self._fisher()[1]
 
-    def transform(self, X: Any) -> Array:
+    def transform(self, X: TableLike) -> Array:
         """Project rows on Fisher's directions, which have unit variance within classes.
 
         They maximise ``v' B v / v' Sigma v``, with B the covariance of the class means. Missing
         cells take their conditional means.
         """
-        project = partial(_project, self._density, self.mixture_.mean, self.scalings_)
-        return self._apply(project, X)
+        model = self._model
+        project = partial(_project, model.predictor, model.mixture.mean, self.scalings_)
+        return model.schema.apply(project, X)
 
 
 def _project(predictor: Predictor, centre: Array, directions: Array, X: Array) -> Array:
@@ -325,5 +288,5 @@ def _project(predictor: Predictor, centre: Array, directions: Array, X: Array) -
         projected = (X - centre) @ directions
     if (unknown := ~np.isfinite(projected[:, 0])).any():
         predictor.log_density(X[unknown])  # raises if a row is infinite
-        projected[unknown] = (predictor.impute(X[unknown], None) - centre) @ directions
+        projected[unknown] = (predictor.impute(X[unknown]) - centre) @ directions
     return projected

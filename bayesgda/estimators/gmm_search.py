@@ -1,19 +1,33 @@
 """Choose a mixture's structure and size."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.utils import Tags
 
-from bayesgda.core.arrays import Array
-from bayesgda.core.structures import Structure
-from bayesgda.estimators.errors import DegenerateFitError
+from bayesgda.backend.arrays import Array
+from bayesgda.backend.options import (
+    require_choice,
+    require_counts,
+    require_df,
+)
+from bayesgda.backend.random import Seed
+from bayesgda.core.structures import parse_structures
+from bayesgda.data.labels import (
+    LabelsLike,
+)
+from bayesgda.data.tables import TableLike
+from bayesgda.data.training import TrainingData
 from bayesgda.estimators.gmm import GMM
-from bayesgda.estimators.options import require_choice
-from bayesgda.estimators.search import ModelSearch, read_sizes, read_structures
-from bayesgda.inference.problem import SLOTS, Problem
-from bayesgda.inference.search import CRITERIA, Search
+from bayesgda.estimators.likelihood import warn_about_estimate
+from bayesgda.estimators.search import ModelSearch
+from bayesgda.mle.leaderboard import CRITERIA
+from bayesgda.selection.mixtures import search_mixtures
+
+_DEFAULT_SIZES = range(1, 10)
 
 
 class GMMSearch(ModelSearch):
@@ -60,7 +74,7 @@ class GMMSearch(ModelSearch):
         covariance_types: str | Iterable[str] | None = None,
         criterion: str = "bic",
         df: float | str | None = None,
-        random_state: Any = None,
+        random_state: Seed = None,
     ) -> None:
         self.n_components = n_components
         self.covariance_types = covariance_types
@@ -71,50 +85,20 @@ class GMMSearch(ModelSearch):
     def __sklearn_tags__(self) -> Tags:
         return GMM().__sklearn_tags__()
 
-    def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> Array:
+    def fit_predict(
+        self, X: TableLike, y: LabelsLike = None, sample_weight: ArrayLike | None = None
+    ) -> Array:
         """Search, and return the winner's most probable component for each row, (n,)."""
         return self.fit(X, sample_weight=sample_weight).predict(X)
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
-        import pandas as pd
-
+    def _fit(self, X: TableLike, y: LabelsLike, sample_weight: ArrayLike | None) -> None:
         criterion = require_choice(self.criterion, "criterion", CRITERIA)
-        asked: Any = range(1, 10) if self.n_components is None else self.n_components
-        sizes = read_sizes(asked, "n_components")
-        best = GMM(df=self.df, random_state=self.random_state)
-        data = best._read_training(X, y, sample_weight)
-        best._require_size(sizes[-1])
-        names = read_structures(self.covariance_types, best.n_features_in_, data.n_features)
-        is_diagonal = all(structure.is_diagonal for structure in names)
-        problem = Problem(data, is_diagonal, df=best._checked_df(), slots=SLOTS)
-        search = Search(problem, criterion, np.random.default_rng(self.random_state))
-        # With one component most structures coincide, so one of each kind is fitted for them all.
-        listed = {(s, k): (_alone(s, names) if k == 1 else s, k) for k in sizes for s in names}
-        ranking = search.run(list(dict.fromkeys(listed.values())))
-        if not ranking:
-            reasons = "; ".join(sorted(set(search.excluded.values())))
-            raise DegenerateFitError(f"Every candidate was excluded: {reasons}.")
-
-        records, places = [], {candidate: place for place, candidate in enumerate(ranking)}
-        for (structure, size), fitted in sorted(
-            listed.items(), key=lambda c: places.get(c[1], np.inf)
-        ):
-            record = {"covariance_type": names[structure], "n_components": size}
-            record |= dict.fromkeys((*CRITERIA, "log_likelihood"), np.nan)
-            fit = search.fits[fitted] if fitted in places else None
-            if fit is not None:
-                record |= {**search.criteria(fit), "log_likelihood": fit.log_likelihood}
-            record["n_parameters"] = structure.n_parameters(size, data.n_features, self.df)
-            record["converged"] = fit is not None and fit.converged
-            records.append({**record, "excluded": search.excluded.get(fitted)})
-        self.results_ = pd.DataFrame(records)
-        self.best_params_ = {key: records[0][key] for key in ("covariance_type", "n_components")}
-        best.set_params(**self.best_params_)._keep(best.kept_features_)
-        best._adopt_sorted([search.fits[ranking[0]]])
-        self.best_estimator_, self.best_score_ = best, records[0][criterion]
-
-
-def _alone(structure: Structure, listed: Iterable[Structure]) -> Structure:
-    """Return the first listed structure that is the same model for one component."""
-    kind = structure.shape == "I", structure.is_diagonal
-    return next(other for other in listed if (other.shape == "I", other.is_diagonal) == kind)
+        asked = _DEFAULT_SIZES if self.n_components is None else self.n_components
+        sizes, df = require_counts(asked, "n_components"), require_df(self.df)
+        training = TrainingData.read(GMM.__name__, X, None, sample_weight)
+        schema, rng = training.schema, np.random.default_rng(self.random_state)
+        names = parse_structures(self.covariance_types, schema.n_columns, schema.n_features)
+        result = search_mixtures(training, names, sizes, df, criterion, rng)
+        warn_about_estimate(result.best)
+        winner = GMM(df=self.df, random_state=self.random_state)
+        self._adopt(result, winner, criterion, ("covariance_type", "n_components"))

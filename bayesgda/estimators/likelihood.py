@@ -1,70 +1,90 @@
-"""What the maximum-likelihood estimators share: information criteria, and reporting on EM."""
+"""What the maximum-likelihood estimators share: their attributes, warnings and criteria."""
 
-from typing import Any
+from __future__ import annotations
 
 import numpy as np
-from sklearn.exceptions import ConvergenceWarning
+from jaxtyping import Float
+from numpy.typing import ArrayLike
 
-from bayesgda.core.arrays import Array
-from bayesgda.core.mixture import Mixture
-from bayesgda.estimators.base import MixtureEstimator
-from bayesgda.estimators.errors import DegenerateFitError, warn
-from bayesgda.estimators.labels import read_weights
-from bayesgda.inference.prediction import Predictor
-from bayesgda.inference.runs import Fit
-from bayesgda.inference.search import penalised
+from bayesgda.backend.arrays import Array
+from bayesgda.backend.errors import warn
+from bayesgda.core.bayes_rule import log_sum
+from bayesgda.core.classes import restrict
+from bayesgda.core.prediction import Predictor
+from bayesgda.data.labels import LabelsLike, read_counts
+from bayesgda.data.tables import TableLike
+from bayesgda.estimators.predictions import MixtureEstimator
+from bayesgda.fitted.model import FittedModel
+from bayesgda.mle.estimate import Estimate, remedy
+from bayesgda.mle.leaderboard import penalised
 
 
 class MaximumLikelihood(MixtureEstimator):
     """An estimator that maximises a likelihood."""
 
-    def _set_estimate(
-        self, mixture: Mixture, owners: Array, log_likelihood: float, n_iter: int, converged: bool
-    ) -> None:
-        self._set_mixture(mixture, owners, None)
-        self.log_likelihood_, self.n_iter_, self.converged_ = (
-            float(log_likelihood),
-            n_iter,
-            converged,
-        )
-        K, d = mixture.means.shape
-        self.n_parameters_ = self._structure_.n_parameters(K, d, self.df)
+    @property
+    def _estimate(self) -> Estimate:
+        estimate = self._model.estimate
+        assert estimate is not None
+        return estimate
 
-    def _adopt(self, fits: list[Fit], owners: Array, remedy: str, tol: float) -> None:
-        """Store the best EM run, or say why there is none."""
-        flaw = fits[0].flaw if fits else None
-        if not fits or (flaw and flaw.fatal):
-            reason = flaw.reason if flaw else "no start gave every component a row"
-            if flaw and flaw.column is not None:
-                reason += f" in column {self._column_names[self.kept_features_[flaw.column]]!r}"
-            if flaw and flaw.component is not None and hasattr(self, "classes_"):
-                reason += f" (class {self.classes_.tolist()[owners[flaw.component]]!r})"
-            raise DegenerateFitError(f"EM collapsed from every start: {reason}. {remedy}")
-        fit = fits[0]
-        if flaw:
-            message = f"In the only fit found, {flaw.reason}, perhaps by chance. {remedy}"
-            warn(message, ConvergenceWarning)
-        elif not fit.converged and tol > 0:
-            message = f"EM had not converged after {fit.n_iter} passes; raise max_iter."
-            warn(message, ConvergenceWarning)
-        self._set_estimate(fit.mixture, owners, fit.log_likelihood, fit.n_iter, fit.converged)
+    @property
+    def log_likelihood_(self) -> float:
+        """The total over the training rows; for a classifier, of x and y jointly."""
+        return self._estimate.log_likelihood
 
-    def bic(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+    @property
+    def n_parameters_(self) -> int:
+        """The number of free parameters."""
+        return self._model.spec.n_parameters(self._schema.n_features)
+
+    @property
+    def n_iter_(self) -> int:
+        """The winning run's passes over the data, or the cycles of its M-step."""
+        return self._estimate.n_iter
+
+    @property
+    def converged_(self) -> bool:
+        """Whether that run met its tolerance."""
+        return self._estimate.converged
+
+    def bic(
+        self, X: TableLike, y: LabelsLike = None, sample_weight: ArrayLike | None = None
+    ) -> float:
         """Return ``-2 log L + p log n``; lower is better. Given `y`, L is that of x and y."""
-        return self._criterion("bic", self._log_likelihoods(X, y), sample_weight)
+        return self._criterion("bic", log_sum(self._log_joint(X, y)), sample_weight)
 
-    def aic(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+    def aic(
+        self, X: TableLike, y: LabelsLike = None, sample_weight: ArrayLike | None = None
+    ) -> float:
         """Return ``-2 log L + 2 p``; lower is better. Given `y`, L is that of x and y."""
-        return self._criterion("aic", self._log_likelihoods(X, y), sample_weight)
+        return self._criterion("aic", log_sum(self._log_joint(X, y)), sample_weight)
 
-    def icl(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+    def icl(
+        self, X: TableLike, y: LabelsLike = None, sample_weight: ArrayLike | None = None
+    ) -> float:
         """Return the BIC with each row in its most probable component, which penalises overlap."""
-        self._require_fitted()
-        joint = np.asarray(self._apply(Predictor(self._predictor_.stacked).log_joint, X))
-        if y is not None and (labels := self._encode(y, len(joint))) is not None:
-            joint[(labels[:, None] >= 0) & (labels[:, None] != self._owners)] = -np.inf
-        return self._criterion("icl", joint.max(1), sample_weight)
+        return self._criterion("icl", self._log_joint(X, y).max(0), sample_weight)
 
-    def _criterion(self, name: str, values: Array, sample_weight: Any) -> float:
-        weights = read_weights(1.0 if sample_weight is None else sample_weight, len(values))
-        return penalised(name, weights @ values, self.n_parameters_, weights.sum())
+    def _log_joint(self, X: TableLike, y: LabelsLike) -> Float[Array, "K n"]:
+        """Return ``log p(x, k)`` for each component that a row's label allows."""
+        model = self.fitted_model()
+        log_joint = np.asarray(model.schema.apply(Predictor(model.mixture).log_joint, X))
+        return restrict(log_joint.T, model.encode(y, len(log_joint)), model.spec.component_class)
+
+    def _criterion(
+        self, name: str, values: Float[Array, " n"], sample_weight: ArrayLike | None
+    ) -> float:
+        weights = read_counts(sample_weight, len(values))
+        return penalised(name, float(weights @ values), self.n_parameters_, float(weights.sum()))
+
+
+def warn_about_estimate(model: FittedModel, expects_convergence: bool = True) -> None:
+    """Warn if a maximum may be chance, or was not reached."""
+    estimate = model.estimate
+    assert estimate is not None
+    if estimate.doubt is not None:
+        advice = remedy(model.spec, model.schema)
+        warn(f"In the only fit found, {estimate.doubt}, perhaps by chance. {advice}")
+    elif expects_convergence and not estimate.converged:
+        warn(f"EM had not converged after {estimate.n_iter} passes; raise max_iter.")

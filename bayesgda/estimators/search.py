@@ -1,28 +1,65 @@
-"""What the model searches share: listing structures, and standing in for the winner."""
+"""What the model searches share: standing in for the winner."""
 
-from collections.abc import Iterable
-from typing import Any
+from __future__ import annotations
 
-import numpy as np
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted
 
-from bayesgda.core.arrays import Array
-from bayesgda.core.structures import CODES, Structure
-from bayesgda.estimators.base import Transactional
-from bayesgda.estimators.display import Display
-from bayesgda.estimators.options import require_count
+from bayesgda.backend.arrays import Array
+from bayesgda.data.labels import (
+    LabelsLike,
+)
+from bayesgda.data.tables import TableLike
+from bayesgda.estimators.base import Estimator
+from bayesgda.fitted.model import FittedModel
+from bayesgda.report.display import describe
+from bayesgda.report.page import Page
+from bayesgda.selection.mixtures import SearchResult
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_DELEGATED = "sample", "impute", "bic", "aic", "icl", "decide", "estimate_class_prior"
 
 
-class ModelSearch(Display, Transactional):
+class ModelSearch(Estimator):
     """A search that, once fitted, has the methods and fitted attributes of its winner."""
 
     best_estimator_: Any
+    best_params_: dict[str, Any]
+    best_score_: float
+    results_: pd.DataFrame
+
+    def _adopt(
+        self, result: SearchResult, winner: Any, criterion: str, parameters: tuple[str, ...]
+    ) -> None:
+        """Store a search's table, and give its best fit and `parameters` to `winner`."""
+        import pandas as pd
+
+        best_params = {name: result.records[0][name] for name in parameters}
+        results = pd.DataFrame(result.records)
+        self.best_estimator_ = winner.set_params(**best_params).hold(result.best)
+        self.best_params_, self.results_ = best_params, results
+        self.best_score_ = result.records[0][criterion]
+
+    def fitted_model(self) -> FittedModel:
+        """Return the winner's fit, as reports take it."""
+        return self._best.fitted_model()
+
+    def _page(self) -> Page | None:
+        if "best_estimator_" not in vars(self):
+            return None
+        page = describe(self, self.best_estimator_.held())
+        chosen = f"{self.best_estimator_!r}, of {len(self.results_)} candidates"
+        return page._replace(facts={"Chosen": chosen} | page.facts)
 
     def __getattr__(self, name: str) -> Any:
-        best = vars(self).get("best_estimator_")
         if name == "_best":  # its NotFittedError is an AttributeError, which Python sends here
             check_is_fitted(self, "best_estimator_")
-        if best is None or name.startswith("_") or not (name.endswith("_") or name in _DELEGATED):
+        is_delegated = name in _DELEGATED or (name.endswith("_") and not name.startswith("_"))
+        if not is_delegated or "best_estimator_" not in vars(self):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return getattr(self._best, name)
 
@@ -31,44 +68,24 @@ class ModelSearch(Display, Transactional):
         check_is_fitted(self, "best_estimator_")
         return self.best_estimator_
 
-    def predict(self, X: Any) -> Array:
+    def predict(self, X: TableLike) -> Array:
         """Return the winner's `predict`, (n,)."""
         return self._best.predict(X)
 
-    def predict_proba(self, X: Any) -> Array:
+    def predict_proba(self, X: TableLike) -> Array:
         """Return the winner's `predict_proba`, (n, K)."""
         return self._best.predict_proba(X)
 
-    def predict_log_proba(self, X: Any) -> Array:
+    def predict_log_proba(self, X: TableLike) -> Array:
         """Return the winner's `predict_log_proba`, (n, K)."""
         return self._best.predict_log_proba(X)
 
-    def score_samples(self, X: Any) -> Array:
+    def score_samples(self, X: TableLike) -> Array:
         """Return the winner's ``log p(x)``, (n,)."""
         return self._best.score_samples(X)
 
-    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+    def score(
+        self, X: TableLike, y: LabelsLike = None, sample_weight: ArrayLike | None = None
+    ) -> float:
         """Return the winner's `score`."""
         return self._best.score(X, y, sample_weight)
-
-
-_DELEGATED = "sample", "impute", "bic", "aic", "icl", "decide", "estimate_class_prior"
-
-
-def read_sizes(asked: Any, name: str) -> list[int]:
-    """Return the distinct counts in a number or an iterable of them, in rising order."""
-    listed = asked if np.iterable(asked) else [asked]
-    if not (sizes := sorted({require_count(n, name) for n in listed})):
-        raise ValueError(f"{name} is empty.")
-    return sizes
-
-
-def read_structures(
-    names: str | Iterable[str] | None, n_columns: int, n_kept: int
-) -> dict[Structure, str]:
-    """Return the distinct structures that `names` stand for, each with its code."""
-    names = CODES if names is None else [names] if isinstance(names, str) else list(names)
-    if not names:
-        raise ValueError("covariance_types is empty.")
-    structures = [Structure.parse(Structure.parse(name, n_columns).code, n_kept) for name in names]
-    return {s: s.volume if n_columns == 1 else s.code for s in structures}

@@ -1,26 +1,41 @@
 """Keep the variables that carry class or cluster information."""
 
-from collections.abc import Iterable
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
 import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool
+from numpy.typing import ArrayLike
 from sklearn.feature_selection import SelectorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from bayesgda.core.arrays import Array
-from bayesgda.estimators.base import Transactional
-from bayesgda.estimators.discriminant import GDA
-from bayesgda.estimators.gmm import GMM
-from bayesgda.estimators.search import read_sizes, read_structures
-from bayesgda.inference.progress import progress_bar
-from bayesgda.inference.stepwise import Best, Step, Stepwise, best_classifier, best_clustering
+from bayesgda.backend.arrays import Array
+from bayesgda.backend.options import (
+    require_counts,
+)
+from bayesgda.backend.progress import progress_bar
+from bayesgda.backend.random import Seed, new_seed
+from bayesgda.core.structures import parse_structures
+from bayesgda.data.labels import (
+    LabelsLike,
+)
+from bayesgda.data.tables import TableLike
+from bayesgda.data.training import Labels, TrainingData
+from bayesgda.estimators.base import Estimator
+from bayesgda.selection.stepwise import Best, Step, Stepwise, best_classifier, best_clustering
+
+_DEFAULT_SIZES = range(2, 7)
+_FORCED_FOR_CLUSTERS = 2  # columns, as clusters may show only in a pair
 
 
-class VariableSelector(SelectorMixin, Transactional):
+class VariableSelector(SelectorMixin, Estimator):
     """Select columns by stepwise BIC: for classes if `y` is given, and otherwise for clusters.
 
     With S the columns chosen so far, a column j is worth having if ::
@@ -71,8 +86,8 @@ class VariableSelector(SelectorMixin, Transactional):
         covariance_types: str | Iterable[str] | None = ("EEI", "VVI", "EEE", "VVV"),
         *,
         n_components: int | Iterable[int] | None = None,
-        unlabeled: Any = None,
-        random_state: Any = None,
+        unlabeled: object = None,
+        random_state: Seed = None,
     ) -> None:
         self.covariance_types = covariance_types
         self.n_components = n_components
@@ -85,7 +100,9 @@ class VariableSelector(SelectorMixin, Transactional):
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+    def fit(
+        self, X: TableLike, y: LabelsLike = None, sample_weight: ArrayLike | None = None
+    ) -> Self:
         """Choose the columns.
 
         Parameters
@@ -98,41 +115,57 @@ class VariableSelector(SelectorMixin, Transactional):
         """
         return super().fit(X, y, sample_weight)
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
-        reader: Any = GMM() if y is None else GDA(unlabeled=self.unlabeled)
-        rows = reader._read_training(X, y, sample_weight).load()
-        width = reader.n_features_in_
-        codes = [s.code for s in read_structures(self.covariance_types, width, width)]
-        if y is None:
-            asked = range(2, 7) if self.n_components is None else self.n_components
-            if not (sizes := [n for n in read_sizes(asked, "n_components") if n > 1]):
-                raise ValueError("n_components must allow two clusters or more.")
-            seed = int(np.random.default_rng(self.random_state).integers(2**62))
-            search = Stepwise(rows, partial(best_clustering, codes, sizes, seed))
-        else:
-            reader._require_classes()
-            fit = partial(best_classifier, codes, len(reader.classes_))
-            search = Stepwise(rows.select(rows.labels >= 0), fit)
-
-        records = []
+    def _fit(self, X: TableLike, y: LabelsLike, sample_weight: ArrayLike | None) -> None:
+        labels = None if y is None else Labels(y, self.unlabeled)
+        training = TrainingData.read(type(self).__name__, X, labels, sample_weight)
+        schema, search, records = training.schema, self._stepwise(training), []
         with progress_bar(None, "Selecting", "step") as bar:
-            for step in search.run(n_forced=2 if y is None else 0):
-                records.append(_describe(step, reader._feature_names))
+            for step in search.run(n_forced=_FORCED_FOR_CLUSTERS if y is None else 0):
+                records.append(_describe(step, schema.feature_names))
                 bar.update()
-        self.steps_ = pd.DataFrame(records, dtype=object).astype({"gain": float, "accepted": bool})
-        self.steps_.index.name = "step"
-        self.best_params_ = _parameters(search.model(search.chosen))
+        steps = pd.DataFrame(records, dtype=object).astype({"gain": float, "accepted": bool})
+        best_params = _parameters(search.model(search.chosen))
         if y is not None:
-            del self.best_params_["n_components"]
-        self.support_ = np.isin(np.arange(width), reader.kept_features_[sorted(search.chosen)])
-        for name in {"n_features_in_", "feature_names_in_"} & set(vars(reader)):
-            setattr(self, name, getattr(reader, name))
+            del best_params["n_components"]
+        chosen = replace(schema, kept=schema.kept[np.array(sorted(search.chosen), int)])
+        names = np.array(schema.names, dtype=object) if schema.has_text_names else None
+        self.hold(chosen.is_kept, names, steps.rename_axis("step"), best_params)
+
+    def hold(
+        self,
+        support: Bool[Array, " columns"],
+        names: np.ndarray | None,
+        steps: pd.DataFrame,
+        best_params: dict[str, Any],
+    ) -> Self:
+        """Take on a selection: a new one, or one from a file."""
+        self.support_, self.steps_, self.best_params_ = support, steps, best_params
+        self.n_features_in_ = len(support)
+        if names is not None:
+            self.feature_names_in_ = names
+        elif hasattr(self, "feature_names_in_"):
+            del self.feature_names_in_
+        return self
+
+    def _stepwise(self, training: TrainingData) -> Stepwise:
+        """Set up the search: for classes if the rows have any, and otherwise for clusters."""
+        rows, schema = training.rows.load(), training.schema
+        structures = parse_structures(self.covariance_types, schema.n_columns, schema.n_columns)
+        codes = [structure.code for structure in structures]
+        if schema.classes is not None:
+            fit = partial(best_classifier, codes, len(schema.classes))
+            return Stepwise(rows.select(rows.classes >= 0), fit)
+        asked = _DEFAULT_SIZES if self.n_components is None else self.n_components
+        sizes = [n for n in require_counts(asked, "n_components") if n > 1]
+        if not sizes:
+            raise ValueError("n_components must allow two clusters or more.")
+        return Stepwise(rows, partial(best_clustering, codes, sizes, new_seed(self.random_state)))
 
     def _get_support_mask(self) -> Array:
         check_is_fitted(self, "support_")
         return self.support_
 
-    def transform(self, X: Any) -> Any:
+    def transform(self, X: TableLike) -> TableLike:
         """Return the selected columns of X, (n, selected). A data frame's are found by name."""
         check_is_fitted(self, "support_")
         if hasattr(self, "feature_names_in_") and nw.dependencies.is_into_dataframe(X):
@@ -146,7 +179,7 @@ def _parameters(model: Best) -> dict[str, Any]:
     return {"covariance_type": model.code, "n_components": model.n_components}
 
 
-def _describe(step: Step, names: list[Any]) -> dict[str, Any]:
+def _describe(step: Step, names: list[Hashable]) -> dict[str, Any]:
     return {
         "added": None if step.added is None else names[step.added],
         "removed": None if step.removed is None else names[step.removed],

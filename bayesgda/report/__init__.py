@@ -1,1 +1,1 @@
-"""What is done with fitted estimators: comparing, ranking, plotting and saving."""
+"""Summaries, ArviZ, comparisons and plots of a `FittedModel`."""

@@ -1,20 +1,24 @@
 """A maximum-likelihood fit and a posterior, side by side."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Int
 
-from bayesgda.core.arrays import Array
-from bayesgda.estimators.bayesian import Bayesian
-from bayesgda.estimators.display import Page, counted, title, to_resolution
-from bayesgda.estimators.export import free_parameters, summarise
-from bayesgda.estimators.options import require_between, require_count
-from bayesgda.estimators.tables import row_index
+from bayesgda.backend.arrays import Array
+from bayesgda.backend.options import require_between, require_count
+from bayesgda.data.labels import LabelsLike
+from bayesgda.data.tables import TableLike, row_index
+from bayesgda.fitted.model import FittedModel
 from bayesgda.report.calibration import read_truth
-from bayesgda.report.fits import align, read_fit
+from bayesgda.report.fits import HoldsModel, align, read_fit, winner
+from bayesgda.report.page import Page, counted, title, to_resolution
 from bayesgda.report.scores import score
+from bayesgda.report.summary import named_parameters, summarise
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -56,7 +60,7 @@ class Comparison:
     calibration: pd.DataFrame | None = None
     disagreements: pd.DataFrame | None = None
 
-    def plot(self, n_parameters: int = 15, *, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, n_parameters: int = 15, *, ax: Axes | None = None) -> Axes:
         """Draw the MLE against the posterior interval, for the parameters that differ most.
 
         Parameters
@@ -91,7 +95,9 @@ class Comparison:
             tables["Predictions"] = self.predictions.rename_axis(None)
             facts["Predictions"] = f"the fits disagree on {counted(len(self.disagreements), 'row')}"
             if n := len(self.disagreements):
-                caption = "Disagreements" + f" (the first {_N_SHOWN})" * (n > _N_SHOWN)
+                caption = (
+                    "Disagreements" if n <= _N_SHOWN else f"Disagreements (the first {_N_SHOWN})"
+                )
                 tables[caption] = self.disagreements.head(_N_SHOWN)
         return Page(" against ".join(self.names), facts, tables)
 
@@ -102,7 +108,9 @@ class Comparison:
         return self._page().html()
 
 
-def compare(mle: Any, bayes: Any, X: Any = None, y: Any = None, prob: float = 0.9) -> Comparison:
+def compare(
+    mle: HoldsModel, bayes: HoldsModel, X: TableLike = None, y: LabelsLike = None, prob: float = 0.9
+) -> Comparison:
     """Set a maximum-likelihood fit against a Bayesian one.
 
     Mixture components, and the subclasses of each class, are first matched on all their
@@ -133,57 +141,61 @@ def compare(mle: Any, bayes: Any, X: Any = None, y: Any = None, prob: float = 0.
     >>> result.predictions.columns.tolist()
     ['error', 'log_loss', 'brier', 'calibration_error']
     """
-    mle, bayes = read_fit(mle, "mle"), read_fit(bayes, "bayes")
+    point, full = read_fit(mle, "mle"), read_fit(bayes, "bayes")
     prob = require_between(prob, "prob", 0, 1)
-    if isinstance(mle, Bayesian) or not isinstance(bayes, Bayesian):
+    if point.posterior is not None or full.posterior is None:
         raise TypeError(
             "compare takes a maximum-likelihood fit and then a Bayesian one; got"
-            f" {type(mle).__name__} and {type(bayes).__name__}. To rank any fits, use rank_models."
+            f" {point.schema.estimator} and {full.schema.estimator}. To rank any fits, use"
+            " rank_models."
         )
     if X is None and y is not None:
         raise ValueError("y was given without X.")
-    estimate, order = align(mle, bayes)
-    if (estimate.df is None) != (bayes.mixture_.df is None):
+    estimate, order = align(point, full)
+    if (estimate.df is None) != (full.mixture.df is None):
         raise ValueError(
             "Only one of the fits has Student-t components, whose scale matrices are not"
             " covariances. Set df on both or on neither, or use rank_models."
         )
-    parameters = summarise(bayes, prob, diagnostics=False)
-    named = free_parameters(bayes, estimate, is_diagonal=False)
+    parameters = summarise(full, prob, diagnostics=False)
+    named = named_parameters(full, estimate, full.mixture.sigma.layout)
     parameters.insert(0, "mle", [float(named[name]) for name in parameters.index])
     parameters["gap"] = (parameters["mle"] - parameters["mean"]) / parameters["sd"]
-    tables = {} if X is None else _on_rows(mle, bayes, order, X, y)
-    return Comparison((title(mle), title(bayes)), prob, parameters, **tables)
+    tables = {} if X is None else _on_rows(point, full, order, X, y)
+    return Comparison((title(winner(mle)), title(bayes)), prob, parameters, **tables)
 
 
-def _on_rows(mle: Any, bayes: Any, order: Array, X: Any, y: Any) -> dict[str, pd.DataFrame]:
-    fits, is_classifier = {"mle": mle, "bayes": bayes}, hasattr(bayes, "classes_")
-    names = [list(getattr(fit, "feature_names_in_", ())) for fit in fits.values()]
-    if all(names) and names[0] != names[1] and bayes._match(X).names is None:
+def _on_rows(
+    mle: FittedModel, bayes: FittedModel, order: Int[Array, " K"], X: TableLike, y: LabelsLike
+) -> dict[str, pd.DataFrame]:
+    """Return the tables that set the two fits' predictions side by side."""
+    fits, tables = {"mle": mle, "bayes": bayes}, {}
+    are_named = mle.schema.has_text_names and bayes.schema.has_text_names
+    if are_named and mle.schema.names != bayes.schema.names and bayes.schema.match(X).names is None:
         raise ValueError("The fits have their columns in different orders, so X must name its own.")
-    log_proba = {name: np.asarray(fit.predict_log_proba(X)) for name, fit in fits.items()}
-    if not is_classifier:
+    log_proba: dict[str, Array] = {
+        name: np.asarray(fit.schema.apply(fit.rule.log_proba, X)) for name, fit in fits.items()
+    }
+    if not bayes.spec.is_classifier:
         log_proba["mle"] = log_proba["mle"][:, order]
-    n_rows, tables, truth = len(log_proba["mle"]), {}, None
-    if is_classifier and y is not None:
+    n_rows, truth, scores = len(log_proba["mle"]), None, {}
+    if bayes.spec.is_classifier and y is not None:
         unlabeled = mle.unlabeled if bayes.unlabeled is None else bayes.unlabeled
-        truth = read_truth(y, n_rows, bayes.classes_, unlabeled)
-        bins, scores = {}, {}
+        truth, bins = read_truth(y, n_rows, bayes.labels, unlabeled), {}
         for name, values in log_proba.items():
             bins[name], scores[name] = score(values[truth >= 0], truth[truth >= 0])
         tables["calibration"] = pd.concat(bins, names=["fit"])
     else:
-        scores = {
-            name: {"log_density": np.mean(np.asarray(fit.score_samples(X)))}
-            for name, fit in fits.items()
-        }
+        for name, fit in fits.items():
+            log_density = np.asarray(fit.schema.apply(fit.density.log_density, X))
+            scores[name] = {"log_density": log_density.mean()}
     tables["predictions"] = pd.DataFrame(scores).T.rename_axis("fit")
-    tables["disagreements"] = _disagreements(log_proba, bayes._labels, truth, row_index(X, n_rows))
+    tables["disagreements"] = _disagreements(log_proba, bayes.labels, truth, row_index(X, n_rows))
     return tables
 
 
 def _disagreements(
-    log_proba: dict[str, Array], labels: Array, truth: Array, index: pd.Index
+    log_proba: dict[str, Array], labels: np.ndarray, truth: Array | None, index: pd.Index
 ) -> pd.DataFrame:
     choices = {name: values.argmax(1) for name, values in log_proba.items()}
     rows = np.flatnonzero(choices["mle"] != choices["bayes"])

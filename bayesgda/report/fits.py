@@ -1,65 +1,79 @@
-"""Read the fits that a report is given, and line up a point estimate with a posterior."""
+"""Take the `FittedModel` out of an estimator, and line up a point estimate with a posterior."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import Protocol, runtime_checkable
 
 import numpy as np
+from jaxtyping import Int
 
-from bayesgda.core.arrays import Array, take
+from bayesgda.backend.arrays import Array
+from bayesgda.backend.trees import take
 from bayesgda.core.mixture import Mixture
-from bayesgda.estimators.base import MixtureEstimator
-from bayesgda.estimators.search import ModelSearch
-from bayesgda.inference.relabel import match
+from bayesgda.data.schema import Schema
+from bayesgda.fitted.model import FittedModel
+from bayesgda.posterior.relabel import match
 
 
-def read_fit(model: Any, name: str = "model") -> Any:
-    """Return a fitted estimator of this package; a search stands for its winner."""
-    model = model._best if isinstance(model, ModelSearch) else model
-    if not isinstance(model, MixtureEstimator):
-        hint = " Pass its last step, with X transformed." if hasattr(model, "steps") else ""
-        raise TypeError(f"{name} must be a bayesgda estimator; got {type(model).__name__}.{hint}")
-    model._require_fitted()
-    return model
+@runtime_checkable
+class HoldsModel(Protocol):
+    """A classifier, mixture or search of this package: all that reports know of estimators."""
+
+    def fitted_model(self) -> FittedModel:
+        """Return the fit, or raise scikit-learn's ``NotFittedError``."""
 
 
-def align(model: Any, reference: Any) -> tuple[Mixture, Array]:
+def read_fit(estimator: object, name: str = "model") -> FittedModel:
+    """Return the fit of an estimator of this package; a search stands for its winner."""
+    if not isinstance(estimator, HoldsModel):
+        hint = " Pass its last step, with X transformed." if hasattr(estimator, "steps") else ""
+        raise TypeError(
+            f"{name} must be a bayesgda estimator; got {type(estimator).__name__}.{hint}"
+        )
+    return estimator.fitted_model()
+
+
+def winner(estimator: object) -> object:
+    """Return a fitted search's best estimator, and any other estimator as it is."""
+    return getattr(estimator, "best_estimator_", estimator)
+
+
+def align(model: FittedModel, reference: FittedModel) -> tuple[Mixture, Int[Array, " K"]]:
     """Return the estimate of `model` in the column and component order of `reference`.
 
-    Also return, (K,), the component of `model` that plays each of the reference's.
+    Also return the component of `model` that plays each of the reference's.
     """
-    columns = _match_columns(model, reference)
-    if hasattr(model, "classes_") != hasattr(reference, "classes_"):
+    columns = _match_columns(model.schema, reference.schema)
+    if model.spec.is_classifier != reference.spec.is_classifier:
         raise ValueError(
-            f"Cannot set a classifier against a mixture: {type(model).__name__} and"
-            f" {type(reference).__name__}."
+            f"Cannot set a classifier against a mixture: {model.schema.estimator} and"
+            f" {reference.schema.estimator}."
         )
-    both = model, reference
-    if hasattr(model, "classes_"):
-        _require_equal("classes", *(fit.classes_.tolist() for fit in both))
-        _require_equal("subclasses", *(np.bincount(fit._owners).tolist() for fit in both))
-        owners = reference._owners
-    else:
-        _require_equal("numbers of components", *(fit.mixture_.n_components for fit in both))
-        owners = np.zeros_like(reference._owners)
-    mixture = model.mixture_
+    if model.spec.is_classifier:
+        _require_equal("classes", model.schema.class_names, reference.schema.class_names)
+        _require_equal(
+            "subclasses", list(model.spec.n_subclasses), list(reference.spec.n_subclasses)
+        )
+    _require_equal("numbers of components", model.spec.n_components, reference.spec.n_components)
+    mixture = model.mixture
     if (np.diff(columns) < 0).any():
         mixture = mixture.marginal(columns)
-    order = match(take(mixture, None), reference.mixture_, owners)[0]
-    return take(mixture, order), order
+    order = match(take(mixture, None), reference.mixture, reference.spec.component_class)[0]
+    return mixture.select(order), order
 
 
-def _match_columns(model: Any, reference: Any) -> Array:
+def _match_columns(schema: Schema, reference: Schema) -> Int[Array, " d"]:
     """Match by name where both fits have names, and otherwise by position."""
-    both = model, reference
-    if all(hasattr(fit, "feature_names_in_") for fit in both):
-        own, wanted = (fit._feature_names for fit in both)
+    if schema.has_text_names and reference.has_text_names:
+        own, wanted = schema.feature_names, reference.feature_names
     else:
-        _require_equal("numbers of features", *(fit.n_features_in_ for fit in both))
-        own, wanted = (fit.kept_features_.tolist() for fit in both)
-    if unshared := sorted(set(own) ^ set(wanted)):
+        _require_equal("numbers of features", schema.n_columns, reference.n_columns)
+        own, wanted = schema.kept.tolist(), reference.kept.tolist()
+    if unshared := sorted(set(own) ^ set(wanted), key=str):
         raise ValueError(f"The fits cover different features: only one of them has {unshared}.")
     return np.array([own.index(name) for name in wanted])
 
 
-def _require_equal(what: str, first: Any, second: Any) -> None:
+def _require_equal(what: str, first: object, second: object) -> None:
     if first != second:
         raise ValueError(f"The fits have different {what}: {first} and {second}.")

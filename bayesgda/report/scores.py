@@ -1,16 +1,21 @@
 """Score classifiers' probabilities on held-out rows."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float, Int
 
-from bayesgda.core.arrays import Array
+from bayesgda.backend.arrays import Array
+from bayesgda.data.labels import LabelsLike
+from bayesgda.data.tables import TableLike
 from bayesgda.report.calibration import Outcomes, calibration_error, read_truth
 
 
-def score_models(models: Mapping[Any, Any], X: Any, y: Any) -> pd.DataFrame:
+def score_models(models: Mapping[Any, Any], X: TableLike, y: LabelsLike) -> pd.DataFrame:
     """Tabulate how well fitted classifiers predict rows that they have not seen.
 
     Parameters
@@ -43,8 +48,10 @@ def score_models(models: Mapping[Any, Any], X: Any, y: Any) -> pd.DataFrame:
     return pd.DataFrame(rows, pd.Index(list(models), name="model", tupleize_cols=False))
 
 
-def score(log_proba: Array, truth: Array) -> tuple[pd.DataFrame, dict[str, float]]:
-    """Return the calibration table and the scores of log-probabilities (n, K)."""
+def score(
+    log_proba: Float[Array, "n K"], truth: Int[Array, " n"]
+) -> tuple[pd.DataFrame, dict[str, float]]:
+    """Return the calibration table and the scores of log-probabilities."""
     proba, is_true = np.exp(log_proba), truth[:, None] == np.arange(log_proba.shape[1])
     outcomes = Outcomes.of(proba, truth)
     bins = outcomes.calibration()

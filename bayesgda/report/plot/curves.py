@@ -1,5 +1,7 @@
 """How well fits do: calibration, error against rejection, criteria, and gaps to the MLE."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,22 +13,33 @@ from scipy.special import ndtri
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.utils.validation import check_is_fitted
 
-from bayesgda.core.arrays import Array
+from bayesgda.backend.arrays import Array
+from bayesgda.backend.options import require_between, require_choice, require_count
 from bayesgda.core.structures import CODES
-from bayesgda.estimators.gmm_search import GMMSearch
-from bayesgda.estimators.options import require_between, require_choice, require_count
-from bayesgda.inference.search import CRITERIA
+from bayesgda.data.labels import LabelsLike
+from bayesgda.data.tables import TableLike
+from bayesgda.mle.leaderboard import CRITERIA
 from bayesgda.report.calibration import N_BINS, Outcomes, read_truth
-from bayesgda.report.plot.style import GREY, INK, LITERAL, Panel, colours, line_key, marker
+from bayesgda.report.fits import winner
+from bayesgda.report.plot.style import (
+    ALMOST_ALL,
+    GREY,
+    INK,
+    LITERAL,
+    Panel,
+    colours,
+    line_key,
+    marker,
+)
 
 _DASHES = "-", "--", "-.", ":"
-_MOST_STEPS = 2000
+_MOST_STEPS = 2000  # of a curve, which is more than a figure has pixels
 
 
 def reliability(
     models: Any,
-    X: Any,
-    y: Any,
+    X: TableLike,
+    y: LabelsLike,
     *,
     n_bins: int = N_BINS,
     prob: float = 0.9,
@@ -53,7 +66,7 @@ def reliability(
     matplotlib.axes.Axes
     """
     n_bins = require_count(n_bins, "n_bins")
-    z = ndtri((1 + require_between(prob, "prob", 0, 0.99999)) / 2)
+    z = ndtri((1 + require_between(prob, "prob", 0, ALMOST_ALL)) / 2)
     judged, panel, least = _judge(models, X, y), Panel(ax, (4.8, 4.2)), 1.0
     for k, ((name, outcomes), colour) in enumerate(zip(judged, colours(len(judged)), strict=True)):
         confidence, accuracy, n = outcomes.calibration(n_bins).to_numpy().T
@@ -74,7 +87,7 @@ def reliability(
     return panel.finish("Probability of the predicted class", "Share correct", inside=True)
 
 
-def rejection(models: Any, X: Any, y: Any, *, ax: Axes | None = None) -> Axes:
+def rejection(models: Any, X: TableLike, y: LabelsLike, *, ax: Axes | None = None) -> Axes:
     """Plot the error on the rows that remain as the least certain are rejected.
 
     Parameters
@@ -109,7 +122,7 @@ def _error_curve(outcomes: Outcomes) -> tuple[Array, Array]:
     return np.append(1 - kept[steps] / kept[-1], 1), np.append(error, error[-1])
 
 
-def _judge(models: Any, X: Any, y: Any) -> list[tuple[Any, Outcomes]]:
+def _judge(models: Any, X: TableLike, y: LabelsLike) -> list[tuple[Any, Outcomes]]:
     """Return the name and the outcomes of each of one or more classifiers."""
     if isinstance(X, BaseEstimator):
         raise TypeError("X is an estimator. To show several fits, pass them as one list or dict.")
@@ -126,7 +139,7 @@ def _judge(models: Any, X: Any, y: Any) -> list[tuple[Any, Outcomes]]:
         if not (isinstance(model, BaseEstimator) and is_classifier(model)):
             raise TypeError(f"This plot needs classifiers; got {type(model).__name__}.")
         proba = np.asarray(model.predict_proba(X))
-        unlabeled = getattr(getattr(model, "best_estimator_", model), "unlabeled", None)
+        unlabeled = getattr(winner(model), "unlabeled", None)
         judged.append(
             (name, Outcomes.of(proba, read_truth(y, len(proba), model.classes_, unlabeled)))
         )
@@ -149,12 +162,12 @@ def bic_curves(search: Any, *, criterion: str | None = None, ax: Axes | None = N
     -------
     matplotlib.axes.Axes
     """
-    if isinstance(search, GMMSearch):
+    if hasattr(search, "criterion"):
         check_is_fitted(search, "results_")
         search, criterion = search.results_, criterion or search.criterion
-    criterion = require_choice(criterion or "bic", "criterion", CRITERIA)
     if not isinstance(search, pd.DataFrame) or "n_components" not in search:
         raise TypeError("bic_curves takes a fitted GMMSearch, or its results_.")
+    criterion = require_choice(criterion or "bic", "criterion", CRITERIA)
     table = search.pivot(index="n_components", columns="covariance_type", values=criterion)
     panel, codes = Panel(ax), [code for code in (*CODES, "E", "V") if code in table]
     families = list(dict.fromkeys(code[1:] for code in codes))

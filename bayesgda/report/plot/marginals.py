@@ -1,5 +1,8 @@
 """The fitted distribution over the data, in one or two dimensions at a time."""
 
+from __future__ import annotations
+
+from collections.abc import Sequence
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -7,23 +10,33 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
-from bayesgda.core.arrays import Array, take
+from bayesgda.backend.arrays import Array
+from bayesgda.backend.options import require_between, require_count
 from bayesgda.core.fisher import fisher_directions
 from bayesgda.core.mixture import Mixture
-from bayesgda.estimators.bayesian import Bayesian
-from bayesgda.estimators.options import require_between, require_count
-from bayesgda.inference.prediction import Predictor
-from bayesgda.report.fits import align, read_fit
+from bayesgda.core.prediction import Predictor
+from bayesgda.data.labels import LabelsLike
+from bayesgda.data.tables import TableLike
+from bayesgda.report.fits import HoldsModel, align, read_fit
 from bayesgda.report.plot import view
-from bayesgda.report.plot.style import INK, Panel, add_legend, colours, group_keys, line_key
+from bayesgda.report.plot.style import (
+    ALMOST_ALL,
+    INK,
+    Panel,
+    add_legend,
+    colours,
+    group_keys,
+    line_key,
+)
 
 _N_BAND_DRAWS = 400
+_LEAST_PROB = 0.001  # under which an ellipse would be a dot
 
 
 def ellipses(
-    model: Any,
-    X: Any = None,
-    y: Any = None,
+    model: HoldsModel | Sequence[HoldsModel],
+    X: TableLike = None,
+    y: LabelsLike = None,
     *,
     features: Any = None,
     prob: float = 0.9,
@@ -48,34 +61,34 @@ def ellipses(
     -------
     matplotlib.axes.Axes
     """
-    fits = [read_fit(fit) for fit in (model if isinstance(model, list | tuple) else [model])]
-    fits.sort(key=lambda fit: isinstance(fit, Bayesian))
-    if len(fits) != 1 and [isinstance(fit, Bayesian) for fit in fits] != [False, True]:
+    fits = [read_fit(each) for each in (model if isinstance(model, list | tuple) else [model])]
+    fits.sort(key=lambda fit: fit.posterior is not None)
+    if len(fits) != 1 and [fit.posterior is not None for fit in fits] != [False, True]:
         raise ValueError("Give one fit, or a maximum-likelihood fit and a Bayesian one.")
-    model, prob = fits[-1], _read_prob(prob)
-    columns, rows = view.read_features(model, features, 2), view.read_rows(model, X, y)
+    fit, prob = fits[-1], _read_prob(prob)
+    columns, rows = view.read_features(fit, features, 2), view.read_rows(fit, X, y)
     layers: list[tuple[str, Mixture, dict[str, Any]]] = []
-    if not isinstance(fits[0], Bayesian):
+    if fits[0].posterior is None:
         dashes = {"linewidth": 1.5, "linestyle": (0, (3, 1.5)), "zorder": 3}
-        layers.append(("MLE", align(fits[0], model)[0], dashes))
-    if isinstance(model, Bayesian):
-        layers.append(("Posterior mean", model.mixture_, {"linewidth": 1.5, "zorder": 3}))
-    if (draws := view.posterior_draws(model, require_count(n_draws, "n_draws", 0))) is not None:
+        layers.append(("MLE", align(fits[0], fit)[0], dashes))
+    if fit.posterior is not None:
+        layers.append(("Posterior mean", fit.mixture, {"linewidth": 1.5, "zorder": 3}))
+    if (draws := view.posterior_draws(fit, require_count(n_draws, "n_draws", 0))) is not None:
         layers.append(("Posterior draws", draws, {"linewidth": 0.5, "alpha": 0.25}))
 
-    names, panel = view.group_names(model), Panel(ax)
+    names, panel = view.group_names(fit), Panel(ax)
     panel.entries += group_keys(names)
     view.draw_points(panel.ax, None if rows is None else rows.select(columns), len(names), 18)
     for label, mixture, style in layers:
-        view.draw_ellipses(panel.ax, mixture.marginal(columns), model._owners, prob, **style)
+        view.draw_ellipses(panel.ax, mixture.marginal(columns), fit.groups, prob, **style)
         panel.entries.append((line_key(**style), label))
-    return panel.finish(*(model._feature_names[j] for j in columns))
+    return panel.finish(*(fit.schema.feature_names[j] for j in columns))
 
 
 def pairs(
-    model: Any,
-    X: Any = None,
-    y: Any = None,
+    model: HoldsModel,
+    X: TableLike = None,
+    y: LabelsLike = None,
     *,
     features: Any = None,
     prob: float = 0.9,
@@ -99,9 +112,9 @@ def pairs(
     ndarray of Axes of shape (m, m)
         Those above the diagonal are left blank, and the corner holds the legend.
     """
-    model, prob = read_fit(model), _read_prob(prob)
-    columns, rows = view.read_features(model, features), view.read_rows(model, X, y)
-    mixture, names, m = model.mixture_.marginal(columns), view.group_names(model), len(columns)
+    fit, prob = read_fit(model), _read_prob(prob)
+    columns, rows = view.read_features(fit, features), view.read_rows(fit, X, y)
+    mixture, names, m = fit.mixture.marginal(columns), view.group_names(fit), len(columns)
     rows = None if rows is None else rows.select(columns)
     if ax is None:
         side = max(1.7 * m + 0.4, 5)
@@ -109,8 +122,10 @@ def pairs(
     if np.size(ax) != m * m:
         raise ValueError(f"ax must hold {m} x {m} axes for {m} features; got {np.shape(ax)}.")
     grid = np.reshape(ax, (m, m))
-    spans = view.limits(mixture, rows and rows.values, max(np.sqrt(-2 * np.log1p(-prob)), 2.5))
-    labels = [model._feature_names[j] for j in columns]
+    spans = view.limits(
+        mixture, None if rows is None else rows.values, max(np.sqrt(-2 * np.log1p(-prob)), 2.5)
+    )
+    labels = [fit.schema.feature_names[j] for j in columns]
     for (i, j), cell in np.ndenumerate(grid):
         if j > i:
             cell.set_axis_off()
@@ -118,12 +133,12 @@ def pairs(
         shown = [j] if i == j else [j, i]
         part, points = mixture.marginal(shown), None if rows is None else rows.select(shown)
         if i == j:
-            _draw_groups(cell, part, model._owners, points, spans[j])
+            _draw_groups(cell, part, fit.groups, points, spans[j])
             cell.set_yticks([])
             cell.spines["left"].set_visible(False)
         else:
             view.draw_points(cell, points, len(names), 12 if m > 2 else 24)
-            view.draw_ellipses(cell, part, model._owners, prob, linewidth=1.1, zorder=3)
+            view.draw_ellipses(cell, part, fit.groups, prob, linewidth=1.1, zorder=3)
             cell.set(xlim=spans[j], ylim=spans[i])
             cell.locator_params(axis="y", nbins=4)
         cell.locator_params(axis="x", nbins=4)
@@ -135,7 +150,12 @@ def pairs(
 
 
 def projection(
-    model: Any, X: Any = None, y: Any = None, *, prob: float = 0.9, ax: Axes | None = None
+    model: HoldsModel,
+    X: TableLike = None,
+    y: LabelsLike = None,
+    *,
+    prob: float = 0.9,
+    ax: Axes | None = None,
 ) -> Axes:
     """Draw the fit on Fisher's first two directions, or on the only one that two groups have.
 
@@ -156,32 +176,32 @@ def projection(
     -------
     matplotlib.axes.Axes
     """
-    model, prob = read_fit(model), _read_prob(prob)
-    mixture, rows = model.mixture_, view.read_rows(model, X, y)
+    fit, prob = read_fit(model), _read_prob(prob)
+    mixture, rows = fit.mixture, view.read_rows(fit, X, y)
     n = min(mixture.n_components - 1, mixture.n_features, 2)
     if not n:
         raise ValueError("One component has no discriminant direction; use pairs or density.")
     directions, shares = fisher_directions(mixture)
     projected = (mixture - mixture.mean).affine(directions[:, :n].T)
     if rows is not None:
-        values = Predictor(take(mixture, None)).impute(rows.values, None)
+        values = Predictor(mixture).impute(rows.values)
         rows = rows._replace(values=(values - mixture.mean) @ directions[:, :n])
-    names, panel = view.group_names(model), Panel(ax)
+    names, panel = view.group_names(fit), Panel(ax)
     panel.entries += group_keys(names)
     labels = [f"Discriminant {j + 1} ({share:.1%})" for j, share in enumerate(shares[:n])]
     if n == 1:
-        span = view.limits(projected, rows and rows.values)[0]
-        _draw_groups(panel.ax, projected, model._owners, rows, span)
+        span = view.limits(projected, None if rows is None else rows.values)[0]
+        _draw_groups(panel.ax, projected, fit.groups, rows, span)
         return panel.finish("Discriminant", "Density")
     view.draw_points(panel.ax, rows, len(names))
-    view.draw_ellipses(panel.ax, projected, model._owners, prob, linewidth=1.3, zorder=3)
+    view.draw_ellipses(panel.ax, projected, fit.groups, prob, linewidth=1.3, zorder=3)
     panel.ax.set_aspect("equal", adjustable="datalim")
     return panel.finish(*labels)
 
 
 def density(
-    model: Any,
-    X: Any = None,
+    model: HoldsModel,
+    X: TableLike = None,
     *,
     feature: Any = None,
     prob: float = 0.9,
@@ -205,43 +225,37 @@ def density(
     -------
     matplotlib.axes.Axes
     """
-    model, prob = read_fit(model), _read_prob(prob)
-    columns = view.read_features(model, feature, 1)
-    values = None if X is None else model._read_checked(X)[:, columns]
-    mixture = model.mixture_.marginal(columns)
-    names, panel, span = view.group_names(model), Panel(ax), view.limits(mixture, values)[0]
+    fit, prob = read_fit(model), _read_prob(prob)
+    columns = view.read_features(fit, feature, 1)
+    values = None if X is None else fit.schema.read(X)[:, columns]
+    mixture = fit.mixture.marginal(columns)
+    names, panel, span = view.group_names(fit), Panel(ax), view.limits(mixture, values)[0]
     grid = _grid(mixture, span)
     if values is not None:
         outline: dict[str, Any] = {"fill": True, "fc": "#f2f2f2", "ec": "#bbbbbb", "lw": 0.7}
         spread = float(mixture.weights @ np.sqrt(mixture.variances[:, 0]))
         view.draw_histogram(panel.ax, values[:, 0], 1.0, 1.5 * spread, **outline)
     if len(names) > 1:
-        _draw_parts(panel.ax, _marginal(model._predictor_, columns), grid, linewidth=1.1, zorder=3)
+        _draw_parts(panel.ax, fit.predictor.marginal(columns), grid, linewidth=1.1, zorder=3)
         panel.entries += [
             (line_key(color=colour, linewidth=1.5), name)
             for name, colour in zip(names, colours(len(names)), strict=True)
         ]
-    total = np.exp(_marginal(model._density, columns).log_density(grid[:, None]))
+    total = np.exp(fit.density.marginal(columns).log_density(grid[:, None]))
     (line,) = panel.ax.plot(grid, total, color=INK, linewidth=2)
-    panel.entries.append((line, "Predictive" if isinstance(model, Bayesian) else "Total"))
-    if isinstance(model, Bayesian):
-        draws = model._few_draws(_N_BAND_DRAWS).marginal(columns)
-        parts = np.exp(draws.density().score(grid[None]).log_joint)
-        curves = parts.reshape(*draws.weights.shape, -1).sum(1)
+    panel.entries.append((line, "Total" if fit.posterior is None else "Predictive"))
+    if fit.posterior is not None:
+        curves = np.exp(fit.posterior.few_draws(_N_BAND_DRAWS).marginal(columns).log_prob(grid))
         lower, upper = np.quantile(curves, [(1 - prob) / 2, (1 + prob) / 2], axis=0)
         shade: dict[str, Any] = {"color": "#44597a", "alpha": 0.25, "linewidth": 0}
         panel.ax.fill_between(grid, lower, upper, **shade)
         panel.entries.append((Patch(**shade), f"{100 * prob:g}% credible band"))
     panel.ax.set(xlim=span, ylim=(0, None))
-    return panel.finish(model._feature_names[columns[0]], "Density")
+    return panel.finish(fit.schema.feature_names[columns[0]], "Density")
 
 
-def _marginal(predictor: Predictor, columns: list[int]) -> Predictor:
-    return Predictor(predictor.stacked.marginal(columns), predictor.owners)
-
-
-def _read_prob(prob: Any) -> float:
-    return require_between(prob, "prob", 0.001, 0.99999)
+def _read_prob(prob: float) -> float:
+    return require_between(prob, "prob", _LEAST_PROB, ALMOST_ALL)
 
 
 def _grid(mixture: Mixture, span: Array) -> Array:
@@ -258,13 +272,14 @@ def _draw_parts(ax: Axes, predictor: Predictor, grid: Array, **style: Any) -> No
 
 
 def _draw_groups(
-    ax: Axes, mixture: Mixture, owners: Array, rows: view.Rows | None, span: Array
+    ax: Axes, mixture: Mixture, groups: Array, rows: view.Rows | None, span: Array
 ) -> None:
     if rows is not None:
-        for k, colour in enumerate(colours(owners[-1] + 1)):
-            values, area = rows.values[rows.groups == k, 0], rows.shares[rows.groups == k].sum()
-            area /= rows.shares[rows.groups >= 0].sum() or 1
-            spread = np.sqrt(mixture.variances[owners == k].mean())
+        labelled_share = rows.shares[rows.groups >= 0].sum()
+        for k, colour in enumerate(colours(int(groups[-1]) + 1)):
+            values = rows.values[rows.groups == k, 0]
+            area = float(rows.shares[rows.groups == k].sum() / (labelled_share or 1))
+            spread = float(np.sqrt(mixture.variances[groups == k].mean()))
             view.draw_histogram(ax, values, area, spread, fill=True, color=colour, alpha=0.25, lw=0)
-    _draw_parts(ax, Predictor(take(mixture, None), owners), _grid(mixture, span), linewidth=1.3)
+    _draw_parts(ax, Predictor(mixture, groups), _grid(mixture, span), linewidth=1.3)
     ax.set(xlim=span, ylim=(0, None))

@@ -1,5 +1,7 @@
 """Where each class wins, and how firmly."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np
@@ -7,11 +9,13 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba_array
 from matplotlib.patches import Patch
 
-from bayesgda.core.arrays import Array, take
-from bayesgda.estimators.options import require_count
-from bayesgda.inference.prediction import Predictor
-from bayesgda.inference.uncertainty import reweight
-from bayesgda.report.fits import read_fit
+from bayesgda.backend.arrays import Array
+from bayesgda.backend.options import require_count
+from bayesgda.backend.trees import take
+from bayesgda.core.prediction import Predictor
+from bayesgda.data.labels import LabelsLike
+from bayesgda.data.tables import TableLike
+from bayesgda.report.fits import HoldsModel, read_fit
 from bayesgda.report.plot import view
 from bayesgda.report.plot.style import INK, Panel, colours, group_keys, line_key
 
@@ -19,9 +23,9 @@ _GRID = 161  # points a side; the fainter draws use every second one
 
 
 def decision_regions(
-    model: Any,
-    X: Any = None,
-    y: Any = None,
+    model: HoldsModel,
+    X: TableLike = None,
+    y: LabelsLike = None,
     *,
     features: Any = None,
     n_draws: int = 20,
@@ -49,17 +53,19 @@ def decision_regions(
     -------
     matplotlib.axes.Axes
     """
-    model = read_fit(model)
-    columns, rows = view.read_features(model, features, 2), view.read_rows(model, X, y)
+    fit = read_fit(model)
+    columns, rows = view.read_features(fit, features, 2), view.read_rows(fit, X, y)
     rows = None if rows is None else rows.select(columns)
-    draws = view.posterior_draws(model, require_count(n_draws, "n_draws", 0))
+    draws = view.posterior_draws(fit, require_count(n_draws, "n_draws", 0))
     spans = view.limits(
-        model.mixture_.marginal(columns), rows and rows.values, 3.0 if rows is None else 1.0
+        fit.mixture.marginal(columns),
+        None if rows is None else rows.values,
+        3.0 if rows is None else 1.0,
     )
     grid = np.stack(np.meshgrid(*np.linspace(spans[:, 0], spans[:, 1], _GRID).T), axis=-1)
-    names, panel = view.group_names(model), Panel(ax)
+    names, panel = view.group_names(fit), Panel(ax)
 
-    scores = _scores(view.thin(model._rule, columns), grid)
+    scores = _scores(view.thin(fit.rule, columns), grid)
     half_cell = np.diff(spans) / (_GRID - 1) / 2 * [-1, 1]
     panel.ax.imshow(
         _shade(scores),
@@ -73,17 +79,19 @@ def decision_regions(
         _draw_boundaries(panel.ax, grid, scores, linewidths=1.2, zorder=2.2)
         panel.entries.append((line_key(linewidth=1.2), "Boundary"))
     if len(names) > 1 and draws is not None:
-        draws = reweight(draws.marginal(columns), model._owners, model._checked_class_prior())
+        draws = draws.marginal(columns)
         # With three classes or more, each stretch of boundary is traced from both sides.
         coarse, alpha = grid[::2, ::2], 0.25 if len(names) == 2 else 0.11
         for s in range(n_draws):
-            scores = _scores(Predictor(take(draws, np.s_[s : s + 1]), model._owners), coarse)
+            scores = _scores(
+                Predictor(take(draws, s), fit.groups).with_class_prior(fit.class_prior), coarse
+            )
             _draw_boundaries(panel.ax, coarse, scores, linewidths=0.5, alpha=alpha)
         panel.entries.append((line_key(linewidth=0.5, alpha=0.5), "Posterior draws"))
     panel.entries.append((Patch(facecolor="white", edgecolor="#cccccc"), "Uncertain"))
     view.draw_points(panel.ax, rows, len(names))
     panel.ax.set(xlim=spans[0], ylim=spans[1])
-    return panel.finish(*(model._feature_names[j] for j in columns))
+    return panel.finish(*(fit.schema.feature_names[j] for j in columns))
 
 
 def _scores(predictor: Predictor, grid: Array) -> Array:

@@ -9,6 +9,7 @@ from matplotlib.figure import FigureBase
 from matplotlib.lines import Line2D
 
 INK, GREY = "#222222", "#999999"
+ALMOST_ALL = 0.99999  # the most probability that an ellipse or a bar can hold and stay finite
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 # Both palettes were designed for colour-blind readers: Okabe and Ito's, and Petroff's ten.

@@ -1,35 +1,46 @@
 """A fit and its rows as the plots see them: a few columns, a few draws, and a colour a group."""
 
+from __future__ import annotations
+
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Float, Int
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from sklearn.base import BaseEstimator
 
-from bayesgda.core.arrays import Array, take
+from bayesgda.backend.arrays import Array
+from bayesgda.backend.trees import take
 from bayesgda.core.mixture import Mixture
-from bayesgda.estimators.bayesian import Bayesian
-from bayesgda.inference.prediction import Predictor
+from bayesgda.core.prediction import Predictor
+from bayesgda.data.labels import LabelsLike
+from bayesgda.data.tables import TableLike
+from bayesgda.fitted.model import FittedModel
 from bayesgda.report.plot.style import GREY, colours, marker
 
 _MOST_POINTS, _FEWEST_IN_CLASS = 3000, 30
 _MOST_COMPONENTS = 600  # in a predictive that is evaluated on a grid
+_FEWEST_MIXTURES = 50  # of its stack, however many components each has
+_MOST_FEATURES = 4  # that a plot takes unasked
+_MARGIN = 0.05  # of the range, on either side
+_MOST_BINS = 100
 
 
 class Rows(NamedTuple):
-    """Rows (n, d) in the kept columns, and the group of each, -1 if it is unlabelled."""
+    """Rows in the kept columns, and the group of each, -1 if it is unlabelled."""
 
-    values: Array
-    groups: Array
-    shares: Array  # of all the rows, which each stands for
+    values: Float[Array, "n d"]
+    groups: Int[Array, " n"]
+    shares: Float[Array, " n"]  # of all the rows, which each stands for
 
-    def select(self, columns: Any) -> "Rows":
+    def select(self, columns: list[int]) -> Rows:
         """Keep some columns."""
         return self._replace(values=self.values[:, columns])
 
 
-def read_rows(model: Any, X: Any, y: Any) -> Rows | None:
+def read_rows(model: FittedModel, X: TableLike, y: LabelsLike) -> Rows | None:
     """Return as many rows as a plot can show, grouped by label or else by prediction."""
     if X is None:
         if y is not None:
@@ -37,25 +48,25 @@ def read_rows(model: Any, X: Any, y: Any) -> Rows | None:
         return None
     if isinstance(X, BaseEstimator):
         raise TypeError("X is an estimator. To show two fits, pass them as one list.")
-    values = model._read_checked(X)
-    groups = None if y is None else model._encode(y, len(values))
+    values = model.schema.read(X)
+    groups = model.encode(y, len(values))
     chance = np.full(len(values), _MOST_POINTS / len(values))
     if groups is not None:  # so that a rare class is still seen
         chance = np.maximum(chance, _FEWEST_IN_CLASS / np.bincount(groups + 1)[groups + 1])
     shown = np.random.default_rng(0).random(len(values)) < chance
     shares = 1 / np.minimum(chance[shown], 1) / len(values)
-    groups = thin(model._rule).best(values[shown]) if groups is None else groups[shown]
+    groups = thin(model.rule).best(values[shown]) if groups is None else groups[shown]
     return Rows(values[shown], groups, shares)
 
 
-def read_features(model: Any, features: Any, count: int | None = None) -> list[int]:
+def read_features(model: FittedModel, features: Any, count: int | None = None) -> list[int]:
     """Return the positions among the kept columns of features given by name or by position in X."""
-    kept = model.kept_features_.tolist()
+    kept = model.schema.kept.tolist()
     if len(kept) < (count or 1):
         raise ValueError(f"This plot needs {count} features, but the fit has one; use density.")
     if features is None:
-        return list(range(min(len(kept), count or 4)))
-    names = model._names_ or [f"x{j}" for j in range(model.n_features_in_)]
+        return list(range(min(len(kept), count or _MOST_FEATURES)))
+    names = model.schema.column_names
     columns = []
     for feature in [features] if np.isscalar(features) else features:
         if feature in names:
@@ -72,36 +83,41 @@ def read_features(model: Any, features: Any, count: int | None = None) -> list[i
     return columns
 
 
-def group_names(model: Any) -> list[Any]:
+def group_names(model: FittedModel) -> list[Hashable]:
     """Return the names of the classes or components."""
-    labels = model._labels.tolist()
-    return labels if hasattr(model, "classes_") else [f"Component {k}" for k in labels]
+    labels = model.labels.tolist()
+    return labels if model.spec.is_classifier else [f"Component {k}" for k in labels]
 
 
-def posterior_draws(model: Any, n: int) -> Mixture | None:
+def posterior_draws(model: FittedModel, n: int) -> Mixture | None:
     """Return `n` draws on one leading axis, if there is a posterior and any are asked for."""
-    return model._few_draws(n) if n and isinstance(model, Bayesian) else None
+    return model.posterior.few_draws(n) if n and model.posterior is not None else None
 
 
 def thin(predictor: Predictor, columns: list[int] | None = None) -> Predictor:
     """Return a predictor quick enough for a grid, with all but `columns` integrated out."""
     stacked = predictor.stacked
-    shares, n = stacked.weights.sum(1), max(_MOST_COMPONENTS // stacked.n_components, 50)
+    shares, n = (
+        stacked.weights.sum(1),
+        max(_MOST_COMPONENTS // stacked.n_components, _FEWEST_MIXTURES),
+    )
     if len(shares) > n:
         levels = (np.arange(n) + 0.5) / n
         picks, counts = np.unique(shares.cumsum().searchsorted(levels), return_counts=True)
         stacked = take(stacked, picks)
         stacked = stacked.replace(weights=stacked.weights * (counts / n / shares[picks])[:, None])
-    return Predictor(stacked if columns is None else stacked.marginal(columns), predictor.owners)
+    return Predictor(stacked if columns is None else stacked.marginal(columns), predictor.groups)
 
 
-def limits(mixture: Mixture, values: Array, reach: float = 3.0) -> Array:
-    """Return, (d, 2), ranges that hold any `values`, and `reach` sds around each mean."""
+def limits(
+    mixture: Mixture, values: Float[Array, "n d"] | None, reach: float = 3.0
+) -> Float[Array, "d 2"]:
+    """Return ranges that hold any `values`, and `reach` sds around each mean."""
     margin = reach * np.sqrt(mixture.variances)
     ends = [mixture.means - margin, mixture.means + margin]
     points = np.vstack(ends if values is None else [*ends, values])
     low, high = np.nanmin(points, 0), np.nanmax(points, 0)
-    return np.column_stack([low - 0.05 * (high - low), high + 0.05 * (high - low)])
+    return np.column_stack([low - _MARGIN * (high - low), high + _MARGIN * (high - low)])
 
 
 def draw_points(ax: Axes, rows: Rows | None, n_groups: int, size: float = 26) -> None:
@@ -125,7 +141,7 @@ def draw_points(ax: Axes, rows: Rows | None, n_groups: int, size: float = 26) ->
         )
 
 
-def draw_ellipses(ax: Axes, mixture: Mixture, owners: Array, prob: float, **style: Any) -> None:
+def draw_ellipses(ax: Axes, mixture: Mixture, groups: Array, prob: float, **style: Any) -> None:
     """Outline the region that holds `prob` of each two-dimensional component, of any draws."""
     flat, angles = mixture.flatten(), np.linspace(0, 2 * np.pi, 121)
     squared_radius = np.full(flat.n_components, -2 * np.log1p(-prob))
@@ -133,8 +149,8 @@ def draw_ellipses(ax: Axes, mixture: Mixture, owners: Array, prob: float, **styl
         squared_radius = flat.df * np.expm1(squared_radius / flat.df)
     circles = np.sqrt(squared_radius)[:, None, None] * np.stack([np.cos(angles), np.sin(angles)])
     outlines = flat.means[:, None] + (flat.cholesky @ circles).mT
-    palette = np.array(colours(owners[-1] + 1))[owners]
-    ax.add_collection(LineCollection(outlines, colors=palette.tolist(), **style))
+    palette = colours(int(groups[-1]) + 1)
+    ax.add_collection(LineCollection(outlines, colors=[palette[k] for k in groups], **style))
     ax.autoscale_view()
 
 
@@ -144,7 +160,7 @@ def draw_histogram(ax: Axes, values: Array, area: float, spread: float, **style:
     if len(distinct := np.unique(values)) < 2:
         return
     # Bins that are not whole multiples of the recording step would make a comb of rounded values.
-    width = max(2.5 * spread * len(values) ** (-1 / 3), np.ptp(values) / 100)
+    width = max(2.5 * spread * len(values) ** (-1 / 3), np.ptp(values) / _MOST_BINS)
     step = max(np.diff(distinct).min(), width / 1e6)
     width = step * np.ceil(width / step)
     edges = values.min() - step / 2 + width * np.arange((np.ptp(values) + step / 2) // width + 2)

@@ -1,0 +1,1 @@
+"""What the mathematics stands on: arrays, linear algebra, random numbers, devices and threads."""

@@ -1,0 +1,1 @@
+"""Tables and labels as users hold them, and rows in or out of memory."""

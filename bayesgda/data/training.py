@@ -1,0 +1,156 @@
+"""Read and check the data for a fit, and decide which of its columns to model."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+from numpy.typing import ArrayLike
+
+from bayesgda.backend.arrays import Array, Scalar
+from bayesgda.backend.errors import DegenerateFitError, require_memory
+from bayesgda.core.specification import Specification
+from bayesgda.data.chunk import Chunk
+from bayesgda.data.columns import Span, span_of
+from bayesgda.data.dataset import Dataset
+from bayesgda.data.gappy_columns import half_ranges, independent_with_gaps
+from bayesgda.data.labels import LabelsLike, read_labels, read_weights
+from bayesgda.data.schema import Schema
+from bayesgda.data.tables import LARGEST, TableLike, read_table, require_finite, require_spread
+
+
+class Labels(NamedTuple):
+    """A classifier's `y`, and the value in it that marks a row without a label."""
+
+    y: LabelsLike
+    unlabeled: object = None
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    """Checked rows over the kept columns, with their schema.
+
+    Attributes
+    ----------
+    precision
+        The relative precision that the numbers were stored in.
+    span : optional
+        Of all the columns, once complete rows have been searched for redundant ones.
+    """
+
+    schema: Schema
+    rows: Dataset
+    precision: Scalar
+    span: Span | None = None
+
+    @classmethod
+    def read(
+        cls, estimator: str, X: TableLike, labels: Labels | None, sample_weight: ArrayLike | None
+    ) -> TrainingData:
+        """Check a table, and set aside its constant and redundant columns."""
+        training = cls.read_all_columns(estimator, X, labels, sample_weight).without_redundant()
+        if labels is not None:
+            require_classes(training.schema)
+        return training
+
+    @classmethod
+    def read_all_columns(
+        cls,
+        estimator: str,
+        X: TableLike,
+        labels: Labels | None,
+        sample_weight: ArrayLike | None,
+        like: Schema | None = None,
+    ) -> TrainingData:
+        """Check a table, which must have the columns of any earlier one that it is `like`."""
+        table = read_table(X) if like is None else like.match(X)
+        n_rows, n_columns = table.values.shape
+        weights, classes, codes = read_weights(sample_weight, n_rows), None, None
+        if labels is not None:
+            classes, codes = read_labels(labels.y, n_rows, labels.unlabeled, weights)
+        require_memory("The search for redundant columns", min(n_rows, n_columns), n_columns)
+        names = table.names if like is None else like.names
+        schema = Schema(estimator, n_columns, names, np.arange(n_columns), classes)
+        return cls(
+            schema, _noting_gaps(Dataset(table.values, codes, weights), schema), table.precision
+        )
+
+    def without_redundant(self) -> TrainingData:
+        """Set aside the constant and redundant columns, given data that has all of its own."""
+        names = self.schema.identify()
+        if not self.rows.has_gaps:
+            span, kept = span_of(self.rows, self.precision)
+            require_spread(span.spreads(), names)
+            return self.keeping(kept, span)
+        spreads = half_ranges(self.rows)
+        if np.isnan(spreads).any():
+            raise ValueError(f"Column {names[np.isnan(spreads).argmax()]!r} is never observed.")
+        require_spread(spreads, names)
+        return self.keeping(independent_with_gaps(self.rows, spreads.nonzero()[0], self.precision))
+
+    def keeping(self, kept: Int[Array, " d"], span: Span | None = None) -> TrainingData:
+        """Narrow the rows to some of the columns."""
+        if not len(kept):
+            raise DegenerateFitError("No column of X varies: it has 1 sample, or copies of one.")
+        schema, rows = self.schema, self.rows
+        if len(kept) < schema.n_columns:
+            schema, rows = replace(schema, kept=kept), replace(rows, columns=kept)
+            if rows.has_gaps:  # which may all have been in the columns set aside
+                rows = _noting_gaps(rows, schema)
+        return TrainingData(schema, rows, self.precision, span)
+
+    def reweighted(self, weights: Float[Array, " n"]) -> TrainingData:
+        """Return the data under other weights, with which other columns may be redundant."""
+        schema = replace(self.schema, kept=np.arange(self.schema.n_columns))
+        rows = _noting_gaps(Dataset(self.rows.X, self.rows.labels, weights), schema)
+        return TrainingData(schema, rows, self.precision).without_redundant()
+
+    def require_observed(self) -> None:
+        """Name a column that some class never shows."""
+        if not self.rows.has_gaps:
+            return
+        least, _ = self.rows.extremes(len(self.schema.class_names))
+        for label, feature in np.argwhere(np.isnan(least)):
+            raise DegenerateFitError(
+                f"Column {self.schema.identify([feature])[0]!r} is never observed in"
+                f" class {self.schema.class_names[label]!r}."
+            )
+
+
+def what_is_latent(spec: Specification, rows: Dataset) -> str | None:
+    """Name what keeps the moments of each class from being all that a fit depends on."""
+    if rows.has_gaps:
+        return "missing cells"
+    if rows.has_unlabelled_rows:
+        return "unlabelled rows"
+    if spec.df is not None:
+        return "Student-t components"
+    return "subclasses" if spec.n_components > spec.n_classes else None
+
+
+def require_classes(schema: Schema) -> None:
+    """Refuse to classify with fewer than two classes."""
+    names = schema.class_names
+    if len(names) < 2:
+        raise DegenerateFitError(
+            f"A classifier needs two classes or more; y has {len(names)} class, {names}."
+        )
+
+
+def _noting_gaps(rows: Dataset, schema: Schema) -> Dataset:
+    """Check that every cell is finite or missing, and note whether any is missing."""
+    has_gaps = any(rows.map(partial(_has_gaps, schema.identify())))
+    return rows if has_gaps == rows.has_gaps else replace(rows, has_gaps=has_gaps)
+
+
+def _has_gaps(names: list[Hashable], chunk: Chunk) -> bool:
+    cells = chunk.X.ravel(order="K")
+    with np.errstate(over="ignore", invalid="ignore"):
+        if cells @ cells < LARGEST**2:  # one quick product clears a clean chunk
+            return False
+    require_finite(chunk.X, names)
+    return bool(np.isnan(chunk.X).any())

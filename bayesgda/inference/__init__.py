@@ -1,1 +1,0 @@
-"""Fitting: starts, EM, model search, priors, and exact, Gibbs and NUTS posteriors."""

@@ -1,0 +1,1 @@
+"""Saving and loading: the file, its format, and migrations from earlier formats."""

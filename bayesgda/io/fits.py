@@ -1,0 +1,199 @@
+"""The saved form of a `FittedModel`, key by key. docs/saving.md lists them.
+
+Every key is written out here, so that renaming a class or a field cannot change the format.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from bayesgda.core.moments import Moments
+from bayesgda.core.specification import Specification
+from bayesgda.core.structures import Structure
+from bayesgda.data.columns import Span
+from bayesgda.data.schema import Schema
+from bayesgda.data.statistics import ClassStatistics
+from bayesgda.fitted.model import FittedModel, UnfinishedFit
+from bayesgda.io.values import Fields
+from bayesgda.mle.estimate import Estimate
+from bayesgda.posterior.diagnostics import Diagnostics
+from bayesgda.posterior.exact import ConjugateMixture
+from bayesgda.posterior.posterior import Posterior, SizePosterior
+from bayesgda.posterior.target import Chains
+
+
+def write_fit(fit: FittedModel | UnfinishedFit) -> Fields:
+    """Return a fit's keys. Parts that it does not have are left out."""
+    saved: Fields = {"schema": _write_schema(fit.schema)}
+    if fit.statistics is not None:
+        saved["statistics"] = _write_statistics(fit.statistics)
+    if isinstance(fit, UnfinishedFit):
+        return saved | {"unfinished": fit.reason}
+    saved |= {"model": _write_specification(fit.spec), "mixture": fit.mixture}
+    if fit.estimate is not None:
+        saved["maximum"] = _write_estimate(fit.estimate)
+    if fit.posterior is not None:
+        saved["posterior"] = _write_posterior(fit.posterior)
+    return saved
+
+
+def read_fit(saved: Fields, estimator: str) -> FittedModel | UnfinishedFit:
+    """Rebuild a fit, for an estimator of this name."""
+    schema = _read_schema(saved["schema"], estimator)
+    if "unfinished" in saved:
+        return UnfinishedFit(schema, _read_statistics(saved["statistics"]), saved["unfinished"])
+    spec = _read_specification(saved["model"])
+    statistics = _read_statistics(saved["statistics"]) if "statistics" in saved else None
+    if "maximum" in saved:
+        estimate = _read_estimate(saved["maximum"], saved)
+        return FittedModel.of_estimate(schema, spec, estimate, statistics)
+    posterior = _read_posterior(saved["posterior"], spec, schema.n_features)
+    return FittedModel(schema, spec, saved["mixture"], posterior=posterior, statistics=statistics)
+
+
+def _write_schema(schema: Schema) -> Fields:
+    return {
+        "n_columns": schema.n_columns,
+        "column_names": schema.names,
+        "kept_columns": schema.kept,
+        "classes": schema.classes,
+    }
+
+
+def _read_schema(saved: Fields, estimator: str) -> Schema:
+    return Schema(
+        estimator,
+        saved["n_columns"],
+        saved["column_names"],
+        saved["kept_columns"],
+        saved["classes"],
+    )
+
+
+def _write_specification(spec: Specification) -> Fields:
+    return {
+        "covariance_type": spec.structure.code,
+        "components_per_class": list(spec.n_subclasses),
+        "df": spec.df,
+        "shrinkage": spec.shrinkage,
+    }
+
+
+def _read_specification(saved: Fields) -> Specification:
+    structure, counts = Structure(*saved["covariance_type"]), tuple(saved["components_per_class"])
+    return Specification(structure, counts, saved["df"], saved["shrinkage"])
+
+
+def _write_statistics(statistics: ClassStatistics) -> Fields:
+    moments, span = statistics
+    saved: Fields = {"counts": moments.counts, "means": moments.means, "scatters": moments.scatters}
+    if span is not None:
+        saved["span"] = {
+            "n_rows": span.n_rows,
+            "mean": span.mean,
+            "triangle": span.root,
+            "row_hashes": span.fingerprints,
+            "precision": span.precision,
+        }
+    return saved
+
+
+def _read_statistics(saved: Fields) -> ClassStatistics:
+    moments = Moments(saved["counts"], saved["means"], saved["scatters"], masses=saved["counts"])
+    if "span" not in saved:
+        return ClassStatistics(moments, span=None)
+    span = saved["span"]
+    return ClassStatistics(
+        moments,
+        Span(span["n_rows"], span["mean"], span["triangle"], span["row_hashes"], span["precision"]),
+    )
+
+
+def _write_estimate(estimate: Estimate) -> Fields:
+    return {
+        "log_likelihood": estimate.log_likelihood,
+        "n_iter": estimate.n_iter,
+        "converged": estimate.converged,
+        "shrinkage": estimate.shrinkage,
+    }
+
+
+def _read_estimate(saved: Fields, fit: Fields) -> Estimate:
+    return Estimate(
+        fit["mixture"],
+        saved["log_likelihood"],
+        saved["n_iter"],
+        saved["converged"],
+        saved["shrinkage"],
+    )
+
+
+def _write_posterior(posterior: Posterior) -> Fields:
+    saved: Fields = {
+        "inference": posterior.method,
+        "prior": posterior.prior,
+        "prior_is_fixed": posterior.prior_is_fixed,
+        "n_chains": posterior.shape[0],
+        "n_draws": posterior.shape[1],
+        "seed": posterior.seed,
+        "log_evidence": posterior.log_evidence,
+        "conjugate_mixtures": [
+            {"distributions": mixture.conjugates, "shares": mixture.shares}
+            for mixture in posterior.conjugate_mixtures
+        ],
+    }
+    if (chains := posterior.chains) is not None:
+        saved["chains"] = {
+            "draws": chains.draws,
+            "sample_stats": chains.stats,
+            "counts": chains.counts,
+            "variables": chains.sites,
+        }
+    if (checks := posterior.diagnostics) is not None:
+        saved["diagnostics"] = {
+            "r_hat": checks.r_hat,
+            "ess": checks.ess,
+            "n_divergent": checks.n_divergent,
+            "separate_modes": checks.separate_modes,
+        }
+    if (size := posterior.size) is not None:
+        saved["size"] = {
+            "log_prior": size.log_prior,
+            "n_components": size.n_components,
+            "n_clusters": size.n_clusters,
+            "predictive": size.predictive,
+        }
+    return saved
+
+
+def _read_posterior(saved: Fields, spec: Specification, n_features: int) -> Posterior:
+    chains = diagnostics = size = None
+    if part := saved.get("chains"):
+        chains = Chains(
+            part["draws"], part["sample_stats"], counts=part["counts"], sites=part["variables"]
+        )
+    if part := saved.get("diagnostics"):
+        diagnostics = Diagnostics(
+            part["r_hat"], part["ess"], part["n_divergent"], part["separate_modes"]
+        )
+    if part := saved.get("size"):
+        size = SizePosterior(
+            part["log_prior"], part["n_components"], part["n_clusters"], part["predictive"]
+        )
+        spec = replace(spec, n_subclasses=(len(size.log_prior),))  # the prior allows for them all
+    return Posterior(
+        method=saved["inference"],
+        prior=saved["prior"],
+        candidates=saved["prior"].build_candidates(spec, n_features),
+        prior_is_fixed=saved["prior_is_fixed"],
+        shape=(saved["n_chains"], saved["n_draws"]),
+        seed=saved["seed"],
+        conjugate_mixtures=[
+            ConjugateMixture(part["distributions"], part["shares"])
+            for part in saved["conjugate_mixtures"]
+        ],
+        chains=chains,
+        diagnostics=diagnostics,
+        size=size,
+        log_evidence=saved["log_evidence"],
+    )

@@ -1,0 +1,1 @@
+"""Maximum likelihood: labelled fits, EM, its starts, and the test for collapse."""

@@ -1,0 +1,271 @@
+"""Make EM runs, many to a call and on every core, and judge where they end."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from bayesgda.backend.arrays import Array
+from bayesgda.backend.threads import map_threads, n_cores
+from bayesgda.backend.trees import take
+from bayesgda.core.m_step import Frame, Rule
+from bayesgda.core.mixture import Mixture
+from bayesgda.core.moments import Moments
+from bayesgda.core.rows import Rows
+from bayesgda.core.structures import Structure
+from bayesgda.mle import em
+from bayesgda.mle.collapse import COLLAPSE, Flaw, explain_collapse, find_flaw
+from bayesgda.mle.enough_rows import RowsNeeded
+from bayesgda.mle.expectations import Expectations
+from bayesgda.mle.problem import Pass, Problem
+
+TOL, MAX_ITER = 1e-8, 5000
+BEATEN = Flaw("another start did better")
+_FIRST_DF = 10.0  # where an estimate of the degrees of freedom starts: neither extreme
+_NEAR_THE_END = 1e-6  # the gain a row below which extrapolating no longer changes the maximum
+_MOST_RUNS = 16  # to a call, which then costs about as much as its runs
+_BATCH_CELLS = 2**15  # numbers in a batch's scatters, past which copying unused runs shows
+_BATCH_WORK = 2**21  # scatters' numbers times rows in a batch, which keeps Ctrl-C near
+
+
+class Effort(NamedTuple):
+    """The most passes that a run may make, and its tolerance. With ``tol=0``, all are plain."""
+
+    max_iter: int = MAX_ITER
+    tol: float = TOL
+
+
+class Run(NamedTuple):
+    """Where one EM run stands; `moments`, `log_df` and `frame` let it carry on."""
+
+    structure: Structure
+    mixture: Mixture
+    log_likelihood: float
+    n_iter: int
+    converged: bool
+    flaw: Flaw | None
+    support: Float[Array, " K"]  # the distinct rows in each component
+    moments: Moments  # expected, under `mixture`
+    log_df: Array | None
+    frame: Frame
+
+    def rank(self) -> tuple[int, float]:
+        """Order runs best first: sound ones by likelihood, then doubtful, then collapsed."""
+        if self.flaw is None:
+            return 0, -self.log_likelihood
+        return (2 if self.flaw.fatal else 1), -self.log_likelihood
+
+    def carried_on(self, effort: Effort, to_beat: float = -np.inf) -> RunPlan:
+        """Plan more passes from here."""
+        return RunPlan(
+            self.structure, self.moments, effort, to_beat, self.frame, self.log_df, self.n_iter
+        )
+
+
+class RunPlan(NamedTuple):
+    """A run to make, from the moments `start`.
+
+    Attributes
+    ----------
+    to_beat
+        A run that falls short of this log-likelihood stops early, and is marked as `BEATEN`.
+    frame, log_df, n_iter
+        Where an earlier run left off, if this one carries it on.
+    faithful
+        Whether to extrapolate only near the end, so as to find plain EM's own maximum.
+    """
+
+    structure: Structure
+    start: Moments
+    effort: Effort = Effort()
+    to_beat: float = -np.inf
+    frame: Frame | None = None
+    log_df: Array | None = None
+    n_iter: int = 0
+    faithful: bool = False
+
+    @property
+    def n_components(self) -> int:
+        """K."""
+        return len(self.start.counts)
+
+    @property
+    def extrapolate_below(self) -> float:
+        """As in `em.Settings`."""
+        if self.effort.tol == 0:
+            return 0.0
+        return _NEAR_THE_END if self.faithful else np.inf
+
+
+def make_runs(problem: Problem, plans: list[RunPlan], on_sample: bool = False) -> list[Run]:
+    """Return the run of each plan, on all the rows or on the problem's sample."""
+    source = problem.source(on_sample)
+    if callable(source):
+        return [_run_distributed(problem, plan, source) for plan in plans]
+    batches = _batches(problem, plans)
+    run_batch = partial(_run_batch, problem, source, on_sample and problem.is_large)
+    runs: dict[int, Run] = {}
+    for batch, made in zip(batches, map_threads(run_batch, batches), strict=True):
+        runs.update(zip(batch.plans, made, strict=True))
+    return [runs[place] for place in range(len(plans))]
+
+
+class _Batch(NamedTuple):
+    """Plans for one call, by their places in the list, and the shape of its program."""
+
+    plans: dict[int, RunPlan]
+    n_slots: int
+    capacity: int
+
+
+def _batches(problem: Problem, plans: list[RunPlan]) -> list[_Batch]:
+    """Group plans by program, largest first, into enough batches to keep every core busy."""
+    programs = defaultdict(list)
+    for place, plan in enumerate(plans):
+        n_slots = min(
+            (n for n in problem.slots if n >= plan.n_components), default=plan.n_components
+        )
+        programs[n_slots, plan.structure.axes].append((place, plan))
+    batches = []
+    for (n_slots, _), members in sorted(programs.items(), reverse=True):
+        layout = members[0][1].structure.layout
+        cells = n_slots * math.prod(layout.shape(problem.data.n_features))
+        capacity = min(max(_BATCH_CELLS // cells, 1), _MOST_RUNS)
+        affordable = 1 + _BATCH_WORK // (cells * len(problem.sample.X))
+        size = min(capacity, affordable, math.ceil(len(plans) / n_cores()))
+        n_batches = math.ceil(len(members) / size)
+        for i in range(n_batches):
+            batches.append(_Batch(dict(members[i::n_batches]), n_slots, capacity))
+    return batches
+
+
+def _run_batch(
+    problem: Problem, rows: tuple[Rows, ...], is_sample: bool, batch: _Batch
+) -> list[Run]:
+    plans, settings = batch.plans.values(), _settings(problem, batch, is_sample)
+    results = em.run_batch(rows, settings, np.int64(len(plans)))
+    runs = [_unpadded(plan, results, i) for i, plan in enumerate(plans)]
+    if is_sample:
+        runs = [_scaled_up(problem, run, settings.pseudo_row[i]) for i, run in enumerate(runs)]
+    return [_judged(problem, plan, run) for plan, run in zip(plans, runs, strict=True)]
+
+
+def _run_distributed(problem: Problem, plan: RunPlan, make_pass: Pass) -> Run:
+    batch = _Batch({0: plan}, n_slots=plan.n_components, capacity=1)
+    settings = take(_settings(problem, batch, is_sample=False), 0)
+    result = em.run_distributed(partial(make_pass, settings.component_class), settings)
+    return _judged(problem, plan, _unpadded(plan, take(result, None), 0))
+
+
+def _settings(problem: Problem, batch: _Batch, is_sample: bool) -> em.Settings:
+    """Stack plans for one program, repeating the last to fill the batch."""
+    plans, capacity = list(batch.plans.values()), batch.capacity
+    start, frame = _padded_starts(problem, batch)
+    pseudo_row, floor = np.zeros((2, capacity, problem.data.n_features))
+    if problem.pseudo_row is not None:
+        pseudo_row[:] = problem.pseudo_row
+    elif is_sample:  # in which a sound cluster may have too few rows
+        pseudo_row[: len(plans)] = [plan.start.within() for plan in plans]
+    else:
+        floor[:] = problem.floors.conditional
+    flags = np.zeros((capacity, 3), bool)
+    flags[: len(plans)] = [Rule.of(plan.structure).flags for plan in plans]
+    plans += plans[-1:] * (capacity - len(plans))
+    last = np.array([plan.n_components - 1 for plan in plans])
+    components = np.minimum(np.arange(batch.n_slots), last[:, None])
+    return em.Settings(
+        rule=Rule(flags, plans[0].structure.axes),
+        start=start,
+        frame=frame,
+        component_class=problem.component_class(batch.n_slots)[components],
+        floor=floor,
+        pseudo_row=pseudo_row,
+        shrinkage=take(problem.shrinkage, components),
+        estimates_df=np.full(capacity, problem.df == "auto"),
+        max_iter=np.array([plan.effort.max_iter for plan in plans], np.int64),
+        tol=np.array([plan.effort.tol for plan in plans], float),
+        extrapolate_below=np.array([plan.extrapolate_below for plan in plans], float),
+        to_beat=np.array([plan.to_beat for plan in plans], float),
+    )
+
+
+def _padded_starts(problem: Problem, batch: _Batch) -> tuple[Expectations, Frame]:
+    """Stack the plans' starts. Spare slots hold empty copies of a start's last component."""
+    plans, d = list(batch.plans.values()), problem.data.n_features
+    structure, shape = plans[0].structure, (batch.capacity, batch.n_slots)
+    counts, masses, volumes = np.zeros((3, *shape))
+    means, scatters = np.zeros((*shape, d)), np.zeros((*shape, *structure.layout.shape(d)))
+    axes = np.zeros((batch.capacity, 1, d, d)) if structure.axes == "common" else None
+    log_df = None
+    if problem.df is not None:
+        first_df = _FIRST_DF if isinstance(problem.df, str) else problem.df
+        log_df = np.full(batch.capacity, np.log(first_df))
+    for i, plan in enumerate(plans):
+        start, K = plan.start.in_layout(structure.layout), plan.n_components
+        frame = plan.frame or Frame.start(structure, start)
+        counts[i, :K], masses[i, :K], scatters[i, :K] = (
+            start.counts,
+            start.masses,
+            start.scatters.values,
+        )
+        means[i, :K], means[i, K:] = start.means, start.means[-1]
+        volumes[i, :K], volumes[i, K:] = frame.volumes, frame.volumes[-1]
+        if axes is not None:
+            axes[i] = frame.axes
+        if log_df is not None and plan.log_df is not None:
+            log_df[i] = plan.log_df
+    moments = Moments(counts, means, structure.layout(scatters), masses)
+    return Expectations(moments, log_df), Frame(volumes, axes)
+
+
+def _unpadded(plan: RunPlan, results: em.Progress, i: int) -> Run:
+    """Take run `i` out of a stack of results, without its spare slots."""
+    iterate, n_iter, status = take(results, i)
+    by_component = (
+        iterate.mixture,
+        iterate.expectations.moments,
+        iterate.support,
+        iterate.frame.volumes,
+    )
+    mixture, moments, support, volumes = take(by_component, slice(plan.n_components))
+    return Run(
+        structure=plan.structure,
+        mixture=mixture,
+        log_likelihood=float(iterate.log_likelihood),
+        n_iter=plan.n_iter + int(n_iter),
+        converged=bool(status == em.CONVERGED),
+        flaw=COLLAPSE if status == em.COLLAPSED else None,
+        support=support,
+        moments=moments,
+        log_df=iterate.expectations.log_df,
+        frame=iterate.frame._replace(volumes=volumes),
+    )
+
+
+def _scaled_up(problem: Problem, run: Run, pseudo_row: Float[Array, " d"]) -> Run:
+    """Make a run on the sample stand for all rows, and keep its moments as steady as it was."""
+    steadied = run.moments.steadied(pseudo_row)
+    return run._replace(
+        moments=run.moments._replace(scatters=steadied.scatters),
+        support=run.support * problem.data.n_rows / len(problem.sample.X),
+    )
+
+
+def _judged(problem: Problem, plan: RunPlan, run: Run) -> Run:
+    """Find the gravest flaw in a run."""
+    if run.log_likelihood < plan.to_beat:
+        return run._replace(flaw=BEATEN)
+    collapse = None if run.flaw is None else explain_collapse(run.moments, problem.floors)
+    if not np.isfinite(run.log_likelihood):
+        return run._replace(flaw=collapse)
+    support = run.support
+    if problem.shrinkage is not None:  # which gives a covariance to any component with a row
+        needed = RowsNeeded.of(run.structure, run.mixture.n_features)
+        support = support + needed.to_estimate * (support.round() > 0)
+    found = find_flaw(run.structure, run.mixture, support, problem.floors)
+    return run._replace(flaw=found if found and found.fatal else collapse or found)

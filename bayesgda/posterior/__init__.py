@@ -1,0 +1,1 @@
+"""Exact, Gibbs and NUTS posteriors, their relabelling, diagnostics and uncertainty."""

@@ -1,0 +1,203 @@
+"""A Bayesian fit from start to end: first estimates, the prior, the method, and the posterior."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from jaxtyping import Float
+
+from bayesgda.backend.arrays import Array
+from bayesgda.backend.errors import require_memory
+from bayesgda.core.moments import Moments
+from bayesgda.core.scatter import Scatter
+from bayesgda.core.specification import Specification
+from bayesgda.core.structures import Structure
+from bayesgda.data.chunk import Chunk
+from bayesgda.data.training import TrainingData
+from bayesgda.mle.labelled import maximise
+from bayesgda.mle.problem import Problem
+from bayesgda.posterior.exact import group_by_sharing
+from bayesgda.posterior.posterior import Posterior
+from bayesgda.posterior.sampling import SamplerSettings, sample_posterior
+from bayesgda.posterior.starts import as_start, maxima_of_best_sizes, rival_maxima
+from bayesgda.posterior.target import Start, Target
+from bayesgda.priors import defaults
+from bayesgda.priors.learning import scored_rows
+from bayesgda.priors.protocol import Prior, PriorModel
+from bayesgda.priors.scales import PriorScales
+
+_MOST_REPEATS = 2_000_000  # rows that whole weights may add, each with a label for Gibbs to draw
+
+
+def scatters_needed(spec: Specification, prior: Prior | None) -> tuple[type[Scatter], bool]:
+    """Return the layout of the moments that a fit needs, and whether they may be pooled."""
+    structure = _starting_structure(spec, prior)
+    # The default is learned from each class's scatter.
+    may_pool = prior is not None and not prior.sets_covariances
+    return structure.layout, structure.is_pooled and may_pool
+
+
+def fit_moments(
+    moments: Moments,
+    training: TrainingData,
+    spec: Specification,
+    prior: Prior | None,
+    settings: SamplerSettings,
+) -> Posterior:
+    """Fit a classifier to complete, labelled, Gaussian rows, of which only `moments` matter.
+
+    `training` holds some or all of those rows, on which to learn a default prior.
+    """
+    moments = moments.in_layout(*scatters_needed(spec, prior))
+    scales = PriorScales(spec.structure, moments, training.schema.is_kept)
+    posterior = _with_prior(training, spec, prior, scales, settings)
+    first, conjugates = posterior.candidates.models[0], posterior.conjugate_priors()
+    posterior = replace(posterior, method=_choose_method(settings.method, first, rows=None))
+    if conjugates and posterior.prior.is_generative:
+        posterior = replace(posterior, log_evidence=conjugates[0].log_evidence(moments))
+    if posterior.method == "exact":
+        exact = [conjugate.condition(moments) for conjugate in conjugates]
+        groups = group_by_sharing(exact, posterior.candidates.shares)
+        return replace(posterior, conjugate_mixtures=groups)
+    steadied = moments.steadied(scales.variances)
+    estimate = maximise(_starting_structure(spec, prior), steadied).mixture(steadied)
+    target = Target(first, moments, spec.component_class)
+    return sample_posterior(posterior, target, [Start(estimate, moments)], settings.n_warmup)
+
+
+def fit_rows(
+    training: TrainingData,
+    spec: Specification,
+    prior: Prior | None,
+    settings: SamplerSettings,
+    log_size_prior: Float[Array, " K"] | None = None,
+) -> Posterior:
+    """Fit a model with unknown labels, missing cells or Student-t components.
+
+    With `log_size_prior`, the number of components is unknown, and `spec` has the most allowed.
+    """
+    data, size_is_known = training.rows, log_size_prior is None
+    require_memory("Sampling keeps the rows in memory, and they", data.n_rows, data.n_features)
+    starting = replace(spec, structure=_starting_structure(spec, prior))
+    problem, rng = Problem.of(data, starting), np.random.default_rng([settings.seed, 1])
+    find_maxima = rival_maxima if size_is_known else maxima_of_best_sizes
+    runs = find_maxima(problem, starting, rng, settings.n_chains)
+
+    floor = defaults.rounding_scatter(problem.steps, data.total_weight) if spec.is_mixture else None
+    scales = PriorScales(spec.structure, runs[0].moments, training.schema.is_kept, floor)
+    posterior = _with_prior(training, spec, prior, scales, settings, size_is_known)
+    first = posterior.candidates.models[0]
+    rows = data.load() if problem.is_large else problem.sample
+    posterior = replace(posterior, method=_choose_method(settings.method, first, rows))
+    if not size_is_known:
+        _require_unknown_size_possible(posterior.method, first)
+
+    first_df = runs[0].mixture.df
+    target = Target(
+        prior=first,
+        evidence=problem.pack(_repeated(rows) if posterior.method == "gibbs" else rows),
+        component_class=spec.component_class,
+        df=None if first_df is None else np.float64(first_df[0]),
+        log_size_prior=log_size_prior,
+        estimates_df=spec.df == "auto",
+    )
+    starts = [as_start(run, spec.n_components) for run in runs]
+    return sample_posterior(posterior, target, starts, settings.n_warmup)
+
+
+def fit_unknown_size(
+    training: TrainingData,
+    spec: Specification,
+    prior: Prior | None,
+    settings: SamplerSettings,
+    log_size_prior: Float[Array, " most"] | None,
+) -> Posterior:
+    """Fit a mixture of any size. The default prior on that is extended only if it is reached."""
+    options = list(map(defaults.default_size_prior, defaults.SIZE_LIMITS))
+    for log_prior in options if log_size_prior is None else [log_size_prior]:
+        shape = spec.structure.layout.shape(training.rows.n_features)
+        require_memory("The covariances", len(log_prior), *shape)
+        largest = replace(spec, n_subclasses=(len(log_prior),))
+        posterior = fit_rows(training, largest, prior, settings, log_prior)
+        if posterior.size is not None and not posterior.size.reaches_limit:
+            break
+    return posterior
+
+
+def _starting_structure(spec: Specification, prior: Prior | None) -> Structure:
+    """Return the structure of the first estimates, with correlations if the prior may have any."""
+    structure = spec.structure
+    if prior is not None and prior.sets_covariances and structure.is_diagonal:
+        return Structure(*("EEE" if structure.is_shared else "VVV"))
+    return structure
+
+
+def _with_prior(
+    training: TrainingData,
+    spec: Specification,
+    prior: Prior | None,
+    scales: PriorScales,
+    settings: SamplerSettings,
+    size_is_known: bool = True,
+) -> Posterior:
+    """Return a posterior that so far has only its prior, filled in and built."""
+    is_fixed = prior is not None and not prior.left_out()
+    if prior is None:
+        prior = defaults.default_prior(
+            spec, scales, size_is_known, partial(scored_rows, training.rows)
+        )
+    prior = prior.fill(scales)
+    return Posterior(
+        method=settings.method,
+        prior=prior,
+        candidates=prior.build_candidates(spec, scales.n_features),
+        prior_is_fixed=is_fixed,
+        shape=(settings.n_chains, settings.n_draws),
+        seed=settings.seed,
+        conjugate_mixtures=[],
+    )
+
+
+def _choose_method(asked: str, prior: PriorModel, rows: Chunk | None) -> str:
+    """Return the cheapest right method; `rows` is None if nothing is latent."""
+    obstacles = {}
+    if rows is not None:
+        obstacles["exact"] = "unknown labels, missing cells or Student-t components"
+    elif prior.closed_form() is None:
+        obstacles["exact"] = "this prior or covariance structure, which is not conjugate"
+    if not prior.has_gibbs_step:
+        obstacles["gibbs"] = "a prior written as a function, or any other with no Gibbs step"
+    elif rows is not None and not _can_repeat(rows):
+        obstacles["gibbs"] = "sample_weight that is fractional or adds up to millions"
+    if asked == "auto":
+        return next(method for method in ("exact", "gibbs", "nuts") if method not in obstacles)
+    if asked in obstacles:
+        raise ValueError(f"inference={asked!r} cannot handle {obstacles[asked]}; use 'auto'.")
+    return asked
+
+
+def _require_unknown_size_possible(method: str, prior: PriorModel) -> None:
+    if method != "gibbs":
+        raise ValueError(
+            "An unknown number of components needs the Gibbs sampler, so a built-in prior and"
+            " whole-number sample_weight."
+        )
+    if not prior.is_exchangeable():
+        raise ValueError("An unknown number of components needs one prior for them all.")
+
+
+def _can_repeat(rows: Chunk) -> bool:
+    weights = rows.counts
+    return bool(
+        (weights == weights.round()).all() and weights.sum() <= len(weights) + _MOST_REPEATS
+    )
+
+
+def _repeated(rows: Chunk) -> Chunk:
+    """Write whole weights out as copies of the rows, so that each has a label of its own."""
+    if rows.weights is None:
+        return rows
+    copies = np.arange(len(rows.X)).repeat(np.asarray(rows.weights, int))
+    return rows.select(copies)._replace(weights=None)

@@ -1,0 +1,83 @@
+"""Undo label switching, by matching components on all their parameters at once."""
+
+from __future__ import annotations
+
+import numpy as np
+from jaxtyping import Float, Int
+from scipy.optimize import linear_sum_assignment
+
+from bayesgda.backend.arrays import Array
+from bayesgda.backend.trees import take_components
+from bayesgda.core.covariance import Covariance
+from bayesgda.core.draws import Draws
+from bayesgda.core.mixture import Mixture
+from bayesgda.posterior.target import Chains
+
+_MOST_ROUNDS = 10  # of matching to the average; two or three usually settle it
+
+
+def relabel(chains: Chains, component_class: Int[Array, " K"]) -> Chains:
+    """Return the chains with their components in one order, beginning from the likeliest draw."""
+    pivot = int(chains.stats["log_likelihood"].argmax())
+    order = find_orders(chains.draws.pooled(), pivot, component_class)
+    return reorder(chains, order.reshape(chains.draws.weights.shape))
+
+
+def reorder(chains: Chains, order: Int[Array, "chain draw chosen"]) -> Chains:
+    """Take each draw's components in its own order. The prior's own variables stay as they are."""
+    return chains._replace(
+        draws=chains.draws.select(order),
+        conditionals=None if chains.conditionals is None else chains.conditionals.select(order),
+        counts=take_components(chains.counts, order),
+    )
+
+
+def find_orders(draws: Draws, pivot: int, component_class: Int[Array, " K"]) -> Int[Array, "S K"]:
+    """Match draws to draw `pivot`, then to their own average until nothing changes.
+
+    Within each class, the result is numbered by falling weight.
+    """
+    reference = draws[pivot]
+    order: Array = np.zeros(draws.weights.shape, int)
+    for _ in range(_MOST_ROUNDS):
+        order, before = match(draws, reference, component_class), order
+        if (order == before).all():
+            break
+        reference = _moment_match(draws.select(order))
+    return order[:, np.lexsort((-reference.weights, component_class))]
+
+
+def match(
+    draws: Mixture, reference: Mixture, component_class: Int[Array, " K"]
+) -> Int[Array, "S K"]:
+    """Return the component of each of S draws that plays each of the reference's.
+
+    The order minimises the Kullback-Leibler divergence between the two joint distributions of a
+    row and its component, so an empty component has no say. Components stay in their classes.
+    """
+    S, K = draws.weights.shape
+    at_means = reference.replace(df=None).density().score(draws.flatten().means.T).log_joint
+    traces = draws.sigma.scatter().traces_with(reference.sigma.precision())
+    expected_log_joint = at_means.T.reshape(S, K, K) - traces / 2
+    return assign((draws.weights[..., None] * expected_log_joint).mT, component_class)
+
+
+def assign(affinity: Float[Array, "S K K"], component_class: Int[Array, " K"]) -> Int[Array, "S K"]:
+    """Give each place k a component j of its class, so as to maximise the sum of ``[k, j]``."""
+    costs = np.where(component_class[:, None] == component_class, -affinity, np.inf)
+    favourites = costs.argmin(1)
+    order = favourites.argsort(1)
+    # Only where two components want one place is there a problem to solve.
+    for s in np.flatnonzero((np.sort(favourites) != np.arange(len(component_class))).any(1)):
+        order[s] = linear_sum_assignment(costs[s])[1]
+    return order
+
+
+def _moment_match(aligned: Draws) -> Mixture:
+    """Return the Gaussians nearest to each component's mixture over the draws."""
+    shares = aligned.weights / aligned.weights.sum(0)
+    means = np.einsum("sk,skd->kd", shares, aligned.means)
+    gaps = (aligned.means - means).transpose(1, 2, 0)
+    within = aligned.sigma.scatter().weighted_sum(shares)
+    spread = within + within.cross(gaps * shares.T[:, None], gaps)
+    return Mixture.of(aligned.weights.mean(0), means, Covariance.of(spread))

@@ -1,0 +1,193 @@
+"""Run a sampler under each candidate prior, relabel its draws, and go on until they mix."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Int
+
+from bayesgda.backend.arrays import Array
+from bayesgda.backend.random import new_seeds
+from bayesgda.backend.trees import concatenate, evenly_spaced, merge_axes, take
+from bayesgda.posterior import gibbs
+from bayesgda.posterior.diagnostics import Diagnostics, diagnose
+from bayesgda.posterior.exact import ConjugateMixture
+from bayesgda.posterior.naming import name_components
+from bayesgda.posterior.posterior import N_AVERAGED, Posterior, SizePosterior, average
+from bayesgda.posterior.relabel import relabel, reorder
+from bayesgda.posterior.target import Chains, Start, Target, n_cells, require_draws
+
+_WARMUP = 500
+_SHORT_WARMUP = 150  # for a conjugate posterior or many candidates, where there is little to tune
+_THINNING = 4  # the factor by which sweeps between draws grow, while chains have not mixed
+_PATIENCE = 40.0  # estimated processor seconds that a slowly mixing Gibbs sampler may go on for
+_WORTH_THINNING = 2000  # with fewer draws than this, the user did not ask for a mixed result
+_HOPELESS_R_HAT = 1.2  # after thinning once, this means separate modes, not slow mixing
+_SURPLUS_CELLS = 2**22  # numbers in the covariances' draws, up to which more are kept, not thinned
+
+
+class SamplerSettings(NamedTuple):
+    """How to draw; `method` is "auto", "exact", "gibbs" or "nuts"."""
+
+    method: str
+    n_chains: int
+    n_draws: int
+    n_warmup: int | None
+    seed: int
+
+
+def sample_posterior(
+    blank: Posterior, target: Target, starts: list[Start], n_warmup: int | None
+) -> Posterior:
+    """Fill in the draws of a posterior that has its method, priors, shape and seed."""
+    (n_chains, n_draws), shares = blank.shape, blank.candidates.shares
+    require_draws(blank.shape, n_cells(starts[0].mixture))
+    starts, is_exchangeable = name_components(target, starts)
+    rng, thin = np.random.default_rng(blank.seed), 1
+    if target.log_size_prior is not None:
+        # Only the draws at the commonest number of clusters are summarised, so more are made.
+        K, d = starts[0].mixture.means.shape
+        if n_chains * n_draws * K * d**2 < _SURPLUS_CELLS:
+            n_draws *= _THINNING
+        else:
+            thin = _THINNING
+    if n_warmup is None:
+        n_warmup = _SHORT_WARMUP if target.has_closed_form or len(shares) > 1 else _WARMUP
+    picks = rng.choice(len(shares), (n_chains, n_draws), p=shares)
+    sampler = _Sampler(blank, target, starts, picks, n_warmup, rng)
+    while True:
+        posterior = _conclude(blank, target, sampler.run(thin), picks, is_exchangeable)
+        if posterior.diagnostics is None or not sampler.should_go_on(posterior.diagnostics, thin):
+            return posterior
+        thin *= _THINNING
+
+
+class _Sampler:
+    """Runs chains for each candidate that `picks` uses, and carries Gibbs chains on."""
+
+    def __init__(
+        self,
+        blank: Posterior,
+        target: Target,
+        starts: list[Start],
+        picks: Int[Array, "chain draw"],
+        n_warmup: int,
+        rng: np.random.Generator,
+    ) -> None:
+        self.blank, self.target, self.picks = blank, target, picks
+        self.n_warmup, self.rng = n_warmup, rng
+        self.starts = [starts[chain % len(starts)] for chain in range(len(picks))]
+        self.states: dict[int, list[gibbs.GibbsState]] = {}
+
+    def run(self, thin: int) -> dict[int, Chains]:
+        """Return new chains for each candidate."""
+        return {c: self._run_candidate(c, thin) for c in np.unique(self.picks).tolist()}
+
+    def _run_candidate(self, candidate: int, thin: int) -> Chains:
+        target = replace(self.target, prior=self.blank.candidates.models[candidate])
+        n_draws, n_warmup = int((self.picks == candidate).sum(1).max()), self.n_warmup
+        seeds = new_seeds(self.rng, len(self.starts))
+        if self.blank.method == "nuts":
+            from bayesgda.posterior import nuts
+
+            return nuts.sample(target, self.starts, seeds, n_warmup, n_draws)
+        if candidate in self.states:
+            states, n_warmup = self.states[candidate], 0
+        else:
+            pairs = zip(self.starts, seeds.tolist(), strict=True)
+            states = [gibbs.GibbsState.begin(target, start, seed) for start, seed in pairs]
+        self.states[candidate], chains = gibbs.sample(target, states, n_warmup, n_draws, thin)
+        return chains
+
+    def should_go_on(self, checks: Diagnostics, thin: int) -> bool:
+        """Whether more sweeps between draws are needed, would help, and are affordable."""
+        if self.blank.method != "gibbs" or checks.is_mixed or self.picks.size < _WORTH_THINNING:
+            return False
+        if thin > 1 and checks.r_hat > _HOPELESS_R_HAT:
+            return False
+        seconds = gibbs.sweep_seconds(self.target, *self.starts[0].mixture.means.shape)
+        return _THINNING * thin * self.picks.size * seconds < _PATIENCE
+
+
+def _conclude(
+    blank: Posterior,
+    target: Target,
+    by_candidate: dict[int, Chains],
+    picks: Int[Array, "chain draw"],
+    is_exchangeable: bool,
+) -> Posterior:
+    """Interleave the candidates' chains, undo label switching, and judge the result."""
+    size, other_traces, component_class = None, [], target.component_class
+    if target.log_size_prior is not None:
+        whole = by_candidate[0]
+        size = _size_posterior(whole, target.log_size_prior)
+        other_traces = [size.n_components.astype(float), whole.stats["log_likelihood"]]
+        modal = _at_modal_size(whole, size.n_clusters, blank.shape[1])
+        by_candidate, picks = {0: modal}, np.zeros(modal.draws.shape, int)
+        component_class = component_class[: modal.draws.n_components]
+    if is_exchangeable:
+        by_candidate = {c: relabel(chains, component_class) for c, chains in by_candidate.items()}
+    chains = _interleave(by_candidate, picks)
+    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(chains.draws)):
+        raise FloatingPointError(
+            "The sampler drew parameters that are not finite: the columns' scales differ too much"
+            " for this structure, or the prior is far too wide or narrow for these data."
+        )
+    return replace(
+        blank,
+        shape=(picks.shape[0], picks.shape[1]),
+        conjugate_mixtures=_conditionals(by_candidate, blank.candidates.shares),
+        chains=chains,
+        diagnostics=diagnose(chains, other_traces),
+        size=size,
+    )
+
+
+def _conditionals(by_candidate: dict[int, Chains], shares: Array) -> list[ConjugateMixture]:
+    """Keep some of each candidate's conjugate conditionals, if it has any, to predict from."""
+    mixtures, total = [], sum(shares[c] for c in by_candidate)
+    for c, chains in by_candidate.items():
+        if chains.conditionals is not None:
+            some = evenly_spaced(chains.conditionals, max(1, round(N_AVERAGED * float(shares[c]))))
+            n = len(some.df)
+            mixtures.append(ConjugateMixture(some, np.full(n, shares[c] / total / n)))
+    return mixtures
+
+
+def _interleave(by_candidate: dict[int, Chains], picks: Int[Array, "chain draw"]) -> Chains:
+    """Fill each chain by taking, for every draw, the next one from the candidate picked for it."""
+    parts = [chains._replace(conditionals=None) for chains in by_candidate.values()]
+    if len({part.draws.sigma.repeats for part in parts}) > 1:  # only some share a covariance
+        parts = [part._replace(draws=part.draws.unshared()) for part in parts]
+    positions, offset = np.zeros_like(picks), 0
+    for candidate, part in zip(by_candidate, parts, strict=True):
+        is_picked = picks == candidate
+        positions += is_picked * (offset + is_picked.cumsum(1) - 1)
+        offset += part.draws.shape[1]
+    chains = take(concatenate(parts, axis=1), (np.arange(len(picks))[:, None], positions))
+    return chains._replace(stats=chains.stats | {"candidate": picks})
+
+
+def _size_posterior(chains: Chains, log_prior: Array) -> SizePosterior:
+    assert chains.counts is not None
+    some = evenly_spaced(chains, N_AVERAGED)
+    predictive = some.draws if some.conditionals is None else some.conditionals.predictive()
+    n_clusters = (chains.counts > 0).sum(-1)
+    return SizePosterior(log_prior, chains.stats["n_components"], n_clusters, average(predictive))
+
+
+def _at_modal_size(chains: Chains, n_clusters: Int[Array, "chain draw"], n_draws: int) -> Chains:
+    """Keep the occupied components of the draws with the commonest number of them."""
+    mode = np.bincount(n_clusters.ravel()).argmax()
+    places = np.flatnonzero(n_clusters == mode)
+    n_chains = min(len(n_clusters), len(places))
+    n_kept = n_chains * min(n_draws, len(places) // n_chains)
+    evenly = places[np.arange(n_kept) * len(places) // n_kept].reshape(n_chains, -1)
+    kept = take(merge_axes(chains._replace(sites=None)), evenly)
+    occupied_first = np.argsort(np.asarray(kept.counts) == 0, axis=-1, kind="stable")
+    kept = reorder(kept, occupied_first[..., :mode])
+    weights = kept.draws.weights
+    return kept._replace(draws=kept.draws.replace(weights=weights / weights.sum(-1, keepdims=True)))

@@ -1,0 +1,1 @@
+"""The protocol that priors follow, and one file for each prior."""

@@ -1,0 +1,103 @@
+"""How a fit shows itself, in a notebook and under `print`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from bayesgda.fitted.model import FittedModel
+from bayesgda.mle.estimate import Estimate
+from bayesgda.posterior.posterior import Posterior, SizePosterior
+from bayesgda.report.page import MOST_COLUMNS, Page, counted, title, to_resolution
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_METHODS = {"exact": "exact posterior", "gibbs": "Gibbs sampling", "nuts": "NUTS"}
+_SIZES_SHOWN = 3
+
+
+def describe(estimator: object, model: FittedModel) -> Page:
+    """Return the summary of an estimator that holds this fit."""
+    facts = _model_facts(model)
+    if model.estimate is not None:
+        facts |= _estimate_facts(model.estimate, model.spec.n_parameters(model.schema.n_features))
+    if model.posterior is not None:
+        facts |= _posterior_facts(model.posterior)
+    return Page(title(estimator), facts, {"Estimates": _estimates(model)})
+
+
+def size_table(size: SizePosterior) -> pd.DataFrame:
+    """Tabulate the prior and posterior probability of each number of components and clusters."""
+    import pandas as pd
+
+    numbers = np.arange(1, len(size.log_prior) + 1)
+    table = {
+        "prior": np.exp(size.log_prior),
+        "components": (size.n_components[..., None] == numbers).mean((0, 1)),
+        "clusters": (size.n_clusters[..., None] == numbers).mean((0, 1)),
+    }
+    return pd.DataFrame(table, pd.RangeIndex(1, len(numbers) + 1, name="number"))
+
+
+def _kind_of_group(model: FittedModel) -> str:
+    return "class" if model.spec.is_classifier else "component"
+
+
+def _model_facts(model: FittedModel) -> dict[str, str]:
+    mixture, schema = model.mixture, model.schema
+    family = "Gaussian" if mixture.df is None else f"Student-t (df {mixture.df[0]:.3g})"
+    sizes = [counted(len(model.labels), _kind_of_group(model))]
+    if model.has_subclasses:
+        sizes.append(counted(mixture.n_components, "subclass"))
+    sizes.append(counted(mixture.n_features, "feature"))
+    code = model.spec.structure.name(mixture.n_features)
+    facts = {"Model": f"{family}, {code}; {', '.join(sizes)}"}
+    if not schema.keeps_all:
+        aside, names = np.flatnonzero(~schema.is_kept), schema.column_names
+        listed = ", ".join(str(names[j]) for j in aside[:MOST_COLUMNS])
+        if len(aside) > MOST_COLUMNS:
+            listed += f" and {len(aside) - MOST_COLUMNS} more"
+        facts["Set aside"] = f"{listed} (constant or redundant)"
+    return facts
+
+
+def _estimate_facts(estimate: Estimate, n_parameters: int) -> dict[str, str]:
+    parameters = counted(n_parameters, "parameter")
+    facts = {"Log-likelihood": f"{estimate.log_likelihood:,.2f} with {parameters}"}
+    if estimate.n_iter > 1 or not estimate.converged:
+        outcome = "converged" if estimate.converged else "NOT converged"
+        facts["Fit"] = f"{outcome} after {counted(estimate.n_iter, 'iteration')}"
+    if estimate.shrinkage is not None:
+        least, most = f"{estimate.shrinkage.min():.2f}", f"{estimate.shrinkage.max():.2f}"
+        facts["Shrinkage"] = least if least == most else f"{least} to {most}"
+    return facts
+
+
+def _posterior_facts(posterior: Posterior) -> dict[str, str]:
+    facts, checks = {"Inference": _METHODS[posterior.method]}, posterior.diagnostics
+    if checks is not None:
+        n_chains, n_draws = posterior.shape
+        facts["Inference"] += f", {counted(n_chains, 'chain')} of {counted(n_draws, 'draw')}"
+        facts["Diagnostics"] = f"R-hat {checks.r_hat:.3f}, effective sample size {checks.ess:,.0f}"
+        if posterior.method == "nuts":
+            facts["Diagnostics"] += f", {counted(checks.n_divergent, 'divergence')}"
+        if not checks.is_mixed:
+            facts["Diagnostics"] += "; NOT mixed"
+    if posterior.size is not None:
+        shares = size_table(posterior.size)["clusters"].nlargest(_SIZES_SHOWN)
+        facts["Clusters"] = ", ".join(f"P({n}) = {p:.2f}" for n, p in shares[shares > 0].items())
+    return facts
+
+
+def _estimates(model: FittedModel) -> pd.DataFrame:
+    import pandas as pd
+
+    spreads = np.sqrt(model.mixture.variances.min(0))
+    rows = [[f"{weight:#.3g}" for weight in model.group_weights]]
+    for means, spread in zip(model.group_means.T, spreads, strict=True):
+        rows.append([to_resolution(mean, spread) for mean in means])
+    index = ["weight", *(f"mean {name}" for name in model.schema.feature_names)]
+    groups = pd.Index([str(label) for label in model.labels.tolist()], name=_kind_of_group(model))
+    return pd.DataFrame(rows, index, groups)

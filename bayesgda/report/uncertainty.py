@@ -1,0 +1,33 @@
+"""Each new row's probabilities, with how well they are known, as a labelled table."""
+
+from __future__ import annotations
+
+import numpy as np
+import xarray as xr
+from scipy.special import entr
+
+from bayesgda.data.tables import TableLike, row_index
+from bayesgda.fitted.model import FittedModel
+from bayesgda.posterior.typicality import typicality
+from bayesgda.posterior.uncertainty import probability_spread
+
+
+def uncertainty_table(model: FittedModel, X: TableLike, prob: float) -> xr.Dataset:
+    """Return the result of ``predict_uncertainty``."""
+    posterior, values = model.known_posterior, model.schema.read(X)
+    proba = np.asarray(model.schema.apply(model.rule.proba, X))
+    spread = probability_spread(posterior, values, model.groups, model.class_prior, prob)
+    entropy = entr(proba).sum(1)
+    epistemic = np.clip(spread.information, 0, entropy)
+    variables = {
+        "proba": (("row", "label"), proba),
+        "lower": (("row", "label"), spread.lower),
+        "upper": (("row", "label"), spread.upper),
+        "entropy": ("row", entropy),
+        "aleatoric": ("row", entropy - epistemic),
+        "epistemic": ("row", epistemic),
+        "typicality": ("row", typicality(model.density.stacked, values, posterior.seed)),
+        "effective_size": ("row", spread.effective_size),
+    }
+    coords = {"row": row_index(X, len(values)).to_numpy(), "label": model.labels}
+    return xr.Dataset(variables, coords, {"prob": prob})
