@@ -3,13 +3,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint docs notebooks calibrate benchmark
+.PHONY: demo test test-slow lint docs notebooks calibrate benchmark
 
 demo: $(VENV)/.has-base
 	$(BIN)/python demo.py
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q -n auto --dist loadfile
+	$(BIN)/python -m pytest -q -n auto --dist loadfile -m "not slow"
+
+test-slow: $(VENV)/.has-test
+	$(BIN)/python -m pytest -q -n auto --dist loadfile -m slow
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

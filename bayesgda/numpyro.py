@@ -3,17 +3,6 @@
 `sample_mixture` samples the parameters, and `observe` scores rows under them. In between, a
 `Mixture` can be changed in any way that JAX can differentiate. Both run in JAX's own precision, so
 call ``numpyro.enable_x64()`` first unless the columns have about unit scale.
-
-Examples
---------
->>> import bayesgda as bg, jax
->>> from numpyro.infer import MCMC, NUTS
->>> from sklearn.datasets import load_iris
->>> X, y = load_iris(return_X_y=True)
->>> def model():
-...     mixture = bg.numpyro.sample_mixture(3, 4, "EEI", X=X, y=y)
-...     bg.numpyro.observe(mixture, X, y)
->>> mcmc = MCMC(NUTS(model), num_warmup=100, num_samples=100, progress_bar=False)
 """
 
 from __future__ import annotations
@@ -70,7 +59,8 @@ def sample_mixture(
         Makes the components Student-t; "auto" samples ``df`` from a Gamma(2, 0.1).
     X, y : optional
         Concrete rows (n, d) and class numbers (n,), from which the prior takes the settings that
-        it leaves out. They are not observed. Without `y`, the spread is that of all rows together.
+        it leaves out. They are not observed. Unless every row has a label, the spread is that of
+        all rows together.
 
     Returns
     -------
@@ -133,10 +123,9 @@ def observe(
         raise ValueError(f"component_class must have one entry for each of the {K} components.")
     labels = None if y is None else _read_class_numbers(y, len(values), classes)
     terms = row_log_likelihoods(mixture, values, labels, classes)
-    if isinstance(sample_weight, jax.core.Tracer):
-        terms = terms * sample_weight
-    elif sample_weight is not None:
-        terms = terms * read_counts(sample_weight, len(values))
+    if sample_weight is not None:
+        weights = _read_weights(sample_weight, len(values))
+        terms = weights * jax.numpy.where(weights > 0, terms, 0.0)
     numpyro.factor(name, terms)
     return terms
 
@@ -149,6 +138,14 @@ def _read_rows(X: TableLike, n_features: int) -> Float[Array, "n d"]:
     if not is_traced:
         require_finite(values, list(range(n_features)))
     return values
+
+
+def _read_weights(sample_weight: ArrayLike, n_rows: int) -> Float[Array, " n"]:
+    if not isinstance(sample_weight, jax.core.Tracer):
+        return read_counts(sample_weight, n_rows)
+    if sample_weight.shape not in ((), (n_rows,)):
+        raise ValueError(f"sample_weight has shape {sample_weight.shape}; X has {n_rows} rows.")
+    return jax.numpy.broadcast_to(sample_weight, (n_rows,))
 
 
 def _read_class_numbers(y: ArrayLike, n_rows: int, classes: Int[Array, " K"]) -> Int[Array, " n"]:
@@ -176,7 +173,7 @@ def _moments_for_defaults(
         raise ValueError("The X and y that set a prior's defaults must be concrete, not traced.")
     values = _read_rows(X, d)
     labels: Array = np.zeros(len(values), int)
-    if y is not None and (given := _read_class_numbers(y, len(values), np.arange(K))).max() >= 0:
+    if y is not None and (given := _read_class_numbers(y, len(values), np.arange(K))).min() >= 0:
         labels = given
     moments = Chunk(values, labels, None).moments(labels, K, structure.layout)
     if (is_flat := ~(moments.overall()[1] > 0)).any():

@@ -17,6 +17,9 @@ autodoc_default_options = {
     "inherited-members": "BaseEstimator, TransformerMixin, _SetOutputMixin",
     "exclude-members": ", ".join(
         [f"set_{method}_request" for method in ("fit", "partial_fit", "score", "transform")]
-        + ["get_metadata_routing", "tree_flatten", "tree_unflatten", "fill", "build"]
+        + ["get_metadata_routing", "tree_flatten", "tree_unflatten"]
+        # What the package's own parts ask of one another.
+        + ["hold", "held", "fitted_model", "of", "join", "from_mixture"]
+        + ["fill", "build", "build_candidates", "left_out", "is_generative", "sets_covariances"]
     ),
 }

@@ -39,6 +39,7 @@ def sabotage(monkeypatch):
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.slow
 def test_sampler_is_calibrated(case):
     assert p_value(case) > LIMIT
 
@@ -61,6 +62,7 @@ def test_a_miscounted_degree_of_freedom_is_noticed(monkeypatch):
     assert p_value(Case("VVV", "exact")) < LIMIT
 
 
+@pytest.mark.slow
 def test_an_orientation_step_that_half_ignores_the_rows_is_noticed(sabotage):
     terms = orientations.pair_terms
     sabotage(orientations, "pair_terms", lambda *args: (terms(*args)[0], 0 * terms(*args)[1]))

@@ -1,5 +1,7 @@
 """`compare`, against scikit-learn's metrics and sums done by hand."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -126,9 +128,7 @@ def test_subclasses_are_matched_within_their_class():
     bayes = bg.BayesianGDA(n_subclasses=2, random_state=0).fit(X, groups // 2)
     expected = bg.compare(mle, bayes).parameters
     assert expected["gap"].abs().max() < 1
-    own = mle.mixture_
-    swap = [1, 0, 2, 3]
-    mle.mixture_ = bg.Mixture(own.weights[swap], own.means[swap], own.covariances[swap])
+    mle.hold(replace(mle.fitted_model(), mixture=mle.mixture_.select(np.array([1, 0, 2, 3]))))
     pd.testing.assert_frame_equal(bg.compare(mle, bayes).parameters, expected)
     with pytest.raises(ValueError, match="different subclasses"):
         bg.compare(bg.QDA().fit(X, groups // 2), bayes)

@@ -18,7 +18,11 @@ PAGES = [
 MODULES = [module.name for module in pkgutil.walk_packages(bayesgda.__path__, "bayesgda.")]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [PAGES[0], *(pytest.param(page, marks=pytest.mark.slow) for page in PAGES[1:])],
+    ids=lambda page: page.name,
+)
 def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(BLOCK.findall(page.read_text())), page.name, "exec"), {})

@@ -71,6 +71,7 @@ def test_large_data_is_started_on_a_sample_and_finished_on_all():
 
 
 @pytest.mark.parametrize("name", ["iris", "wine", "faithful", "galaxies", "diabetes"])
+@pytest.mark.slow
 def test_search_is_at_least_as_good_as_mclust(name):
     X, _ = load(name)
     search = bg.GMMSearch(random_state=0).fit(X)
@@ -94,25 +95,25 @@ def test_search_recovers_structure_and_size(code):
 @pytest.mark.parametrize("rounded", [False, True])
 def test_search_finds_one_gaussian(d, rounded):
     X = 1.5 * np.random.default_rng(d).normal(size=(200, d))
-    assert (
-        bg.GMMSearch(random_state=0).fit(X.round() if rounded else X).n_parameters_
-        <= d * (d + 3) / 2
-    )
+    search = bg.GMMSearch(random_state=0).fit(X.round() if rounded else X)
+    assert search.best_params_["n_components"] == 1
 
 
+@pytest.mark.slow
 def test_searches_folds_and_tolerances_share_programs():
-    X = load("iris")[0]
+    X = two(75, d=11)[0]  # a width for which no other test has compiled anything
     programs = em.run_batch.__wrapped__._cache_size
     before = programs()
     bg.GMMSearch(random_state=0).fit(X)
     after = programs()
-    assert after - before <= 8
+    assert after - before == 8  # four kinds of axes, with four slots and with nine
     bg.GMMSearch(random_state=1).fit(X[:110])
     bg.GMM(5, covariance_type="VEE", tol=1e-5, random_state=0).fit(X[20:])
     assert programs() == after
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_merges_and_splits_reach_what_restarted_scikit_learn_does_on_rugged_data(seed):
     X = load("Vehicle")[0].to_numpy(float)
     peer = GaussianMixture(4, n_init=3, tol=1e-5, max_iter=2000, random_state=0).fit(X)

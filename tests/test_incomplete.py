@@ -53,6 +53,7 @@ def test_estimates_are_unbiased_where_shortcuts_are_not():
 
 
 @pytest.mark.filterwarnings("ignore::bayesgda.SamplingWarning")  # the chains are short on purpose
+@pytest.mark.slow
 def test_intervals_keep_their_coverage_with_gaps():
     covered = []
     for seed in range(40):
@@ -67,6 +68,7 @@ def test_intervals_keep_their_coverage_with_gaps():
 
 
 @pytest.mark.parametrize("code", CODES)
+@pytest.mark.slow
 def test_every_structure_takes_gaps_partial_labels_and_tails_together(code):
     X, y = load("iris")
     X, partial = with_gaps(X.to_numpy(), 0.15), np.where(np.arange(150) % 2, y, "?")
@@ -76,6 +78,7 @@ def test_every_structure_takes_gaps_partial_labels_and_tails_together(code):
 
 
 @pytest.mark.parametrize("model", [bg.QDA(), bg.BayesianQDA(random_state=0)])
+@pytest.mark.slow
 def test_pima_fits_as_it_is(model):
     X, y = load("PimaIndiansDiabetes2")
     assert model.fit(X[::2], y[::2]).score(X[1::2], y[1::2]) > 0.7
@@ -94,6 +97,7 @@ def test_student_t_estimate_maximises_scipy_s_likelihood():
 
 
 @pytest.mark.parametrize("model", [bg.LDA, bg.QDA, bg.BayesianQDA])
+@pytest.mark.slow
 def test_student_t_resists_gross_outliers(model):
     (X, y), test = two(200, 4, gap=3), two(2000, 4, gap=3, seed=1)
     dirty = X.copy()
@@ -113,6 +117,7 @@ def test_student_t_resists_gross_outliers(model):
         bg.BayesianQDA(n_draws=100, n_chains=1, random_state=0),
     ],
 )
+@pytest.mark.slow
 def test_unlabelled_rows_lower_the_error_on_wine(model):
     X, y = load("wine")
     model.set_params(unlabeled="?")

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
+from functools import partial
 
 import jax
 import numpy as np
@@ -346,8 +347,11 @@ def test_a_failed_fit_leaves_the_earlier_one_whole(estimator):
 
 @each_estimator
 def test_too_many_features_are_refused_with_the_memory_needed(estimator):
+    refused = partial(clone(estimator).fit, *two(2, 40_000))
+    if getattr(estimator, "covariance_type", None) == "VVI":  # which needs no matrix until asked
+        refused = partial(getattr, refused(), "covariances_")
     with pytest.raises(MemoryError, match=r"GiB; the limit is 8 GiB"):
-        clone(estimator).fit(*two(2, 40_000))
+        refused()
 
 
 def test_too_many_components_or_draws_are_refused():

@@ -60,6 +60,7 @@ def test_packaged_log_density_is_the_textbook_one(name, code, by_row):
 @pytest.mark.parametrize(
     ("name", "variable"), [("lkj", "scales"), ("pooled", "pooling"), ("horseshoe", "effects")]
 )
+@pytest.mark.slow
 def test_example_prior_fits(name, variable):
     X, y = two(n=30, d=3, gap=2.0)
     model = bg.BayesianQDA(

@@ -70,6 +70,7 @@ def test_structural_zeros_are_left_out_of_the_summary():
 
 
 @pytest.mark.parametrize("code", ["VVE", "VEV"])
+@pytest.mark.slow
 def test_orientations_mix_in_raw_units(code):
     table = bg.BayesianGDA(code, random_state=0).fit(*load("wine")).summary()
     assert table["r_hat"].max() < 1.01
@@ -106,6 +107,7 @@ def test_empty_components_are_reported():
         model.set_params(prior=bg.NormalInverseWishart()).fit(X)
 
 
+@pytest.mark.slow
 def test_the_number_of_galaxy_groups_matches_richardson_and_green():
     x = load("galaxies")[0].replace(26.69, 26.96)
     prior = bg.HierarchicalPrior.richardson_green(x)
@@ -118,6 +120,7 @@ def test_the_number_of_galaxy_groups_matches_richardson_and_green():
     assert together[0, 1] > 0.9 > 0.05 > together[0, 40]
 
 
+@pytest.mark.slow
 def test_rounding_does_not_become_clusters():
     x = (1.5 * np.random.default_rng(0).normal(size=(200, 1))).round()
     assert bg.BayesianGMM("auto", random_state=0).fit(x).n_components_ == 1

@@ -78,6 +78,7 @@ def test_mixtures_are_scored_on_their_density():
     assert ranked(models[2], X, max_refits=5).method == "EM in 5 folds"
 
 
+@pytest.mark.slow
 def test_importance_sampling_agrees_with_the_exact_answer():
     X, y = two(n=40, gap=2.0)
     options = {"prior": FIXED, "class_prior": [0.3, 0.7], "random_state": 0}
@@ -94,6 +95,7 @@ def test_importance_sampling_agrees_with_the_exact_answer():
     assert row.elpd == pytest.approx(ranked(bg.BayesianQDA(**options), X, y).elpd, abs=0.5)
 
 
+@pytest.mark.slow
 def test_a_sampled_fit_is_reused_only_for_its_own_data(monkeypatch):
     X, _ = two(n=40, gap=6.0)
     model = bg.BayesianGMM(2, n_draws=300, n_warmup=50, random_state=0)
@@ -108,6 +110,7 @@ def test_a_sampled_fit_is_reused_only_for_its_own_data(monkeypatch):
     assert len(fits) == row.refits
 
 
+@pytest.mark.slow
 def test_a_learned_prior_is_never_reweighted():
     X, y = two(n=20)
     X[0, 0] = np.nan

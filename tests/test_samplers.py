@@ -37,6 +37,11 @@ def assert_same_posterior(first, second):
         assert np.abs(gap / np.hypot(*errors)).max() < 4.5
 
 
+def assert_same_predictions(exact, sampled, X):
+    """They agree to within Monte Carlo error, of which a sampler's must have some."""
+    assert 1e-4 < np.abs(sampled.predict_proba(X) - exact.predict_proba(X)).max() < 0.03
+
+
 def fit_each(estimator, methods, *data):
     return [
         type(estimator)(**estimator.get_params() | {"inference": m, "random_state": i}).fit(*data)
@@ -49,9 +54,10 @@ def test_three_methods_agree_under_a_fixed_prior():
     exact, *sampled = fit_each(bg.BayesianQDA(prior=FIXED), ["exact", "gibbs", "nuts"], X, y)
     for model in sampled:
         assert_same_posterior(exact, model)
-        np.testing.assert_allclose(model.predict_proba(X), exact.predict_proba(X), atol=0.03)
+        assert_same_predictions(exact, model, X)
 
 
+@pytest.mark.slow
 def test_three_methods_agree_under_the_learned_prior():
     X, y = two(n=8, d=3, gap=2.0)
     X[y == 1] *= [1.0, 2.0, 0.5]
@@ -59,19 +65,22 @@ def test_three_methods_agree_under_the_learned_prior():
     assert len(exact.prior_.candidates) > 1
     for model in sampled:
         assert_same_posterior(exact, model)
-        np.testing.assert_allclose(model.predict_proba(X), exact.predict_proba(X), atol=0.03)
+        assert_same_predictions(exact, model, X)
 
 
+@pytest.mark.slow
 def test_gibbs_and_nuts_agree_on_orientations():
     # Two of iris's variances nearly tie, so their axes can turn all the way round.
     assert_same_posterior(*fit_each(bg.BayesianGDA("EEV"), ["gibbs", "nuts"], *load("iris")))
 
 
+@pytest.mark.slow
 def test_gibbs_and_nuts_agree_on_a_mixture():
     X = load("faithful")[0][:60]
     assert_same_posterior(*fit_each(bg.BayesianGMM(2), ["gibbs", "nuts"], X))
 
 
+@pytest.mark.slow
 def test_gibbs_visits_every_order_of_the_axes_in_proportion():
     """With the axes pinned by the rows, the two orders' odds are a one-dimensional integral."""
     X, y = two(n=200)

@@ -15,13 +15,14 @@ import pytest
 import xarray as xr
 from fixtures import make
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn import config_context
 from sklearn.base import BaseEstimator, clone
 from sklearn.model_selection import RepeatedStratifiedKFold
 from support import ROOT, two
 
 import bayesgda as bg
 from bayesgda.io import files
-from bayesgda.io.estimators import ESTIMATORS
+from bayesgda.io.estimators import ESTIMATORS, records
 from bayesgda.io.values import Encoder, decode
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayesgda.SamplingWarning")
@@ -159,6 +160,39 @@ def test_a_prior_function_is_saved_by_name_only(path):
         with pytest.raises(ValueError, match=r"set_params\(prior=unit_prior\)"):
             action()
     assert model.prior is unit_prior
+
+
+def test_scikit_learn_s_settings_and_a_user_s_attributes_are_kept(path):
+    X, y = two()
+    with config_context(enable_metadata_routing=True):
+        model = bg.LDA().set_fit_request(sample_weight=True).set_score_request(sample_weight="w")
+    model.set_output(transform="pandas").fit(X, y).note = {"site": 3}
+    loaded = reloaded(model, path)
+    routing = loaded.get_metadata_routing()
+    assert routing.fit.requests == {"sample_weight": True}
+    assert routing.score.requests == {"sample_weight": "w"}
+    assert list(loaded.transform(X).columns) == ["lda0"]
+    assert loaded.note == {"site": 3}
+
+
+def test_every_key_of_the_format_is_public_and_documented():
+    def names(node):
+        if isinstance(node, dict):
+            # These hold the user's own names, or public ones that other pages list.
+            named = "options", "best_params", "sample_stats", "variables"
+            yield from node
+            node = [None, *(part for key, part in node.items() if key not in named)]
+        if isinstance(node, list) and node and not str(node[0]).startswith("prior:"):
+            for part in node[1:]:
+                yield from names(part)
+
+    found = set()
+    for file in FIXTURES:
+        encoder = Encoder(records())
+        found |= set(names(encoder.encode(bg.load(file), "file")))
+    manual = (ROOT / "docs" / "saving.md").read_text()
+    assert {"kept_columns", "n_clusters", "factors"} < found
+    assert not {name for name in found if f"`{name}`" not in manual}
 
 
 def test_what_cannot_be_saved_is_named(path):

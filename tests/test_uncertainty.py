@@ -31,6 +31,7 @@ def reweighted(draws, x):
     [(code, bg.NormalInverseWishart()) for code in ("VVV", "EEE", "VVI", "EEI", "VII", "EII")]
     + [("VVV", None), ("EVV", None)],
 )
+@pytest.mark.slow
 def test_spread_equals_importance_sampling(code, prior, monkeypatch):
     monkeypatch.setattr("bayesgda.posterior.uncertainty.N_DRAWS", 100_000)
     monkeypatch.setattr("bayesgda.posterior.sampling.N_AVERAGED", 100_000)

@@ -55,6 +55,7 @@ def test_a_sum_among_many_columns_is_told_from_a_near_one(noise, is_kept):
     assert kept.tolist() == [j for j in range(50) if is_kept or j != 40]
 
 
+@pytest.mark.slow
 def test_a_wide_table_of_repeats_on_all_cores_equals_its_weighted_rows():
     rng = np.random.default_rng(0)
     labels = np.arange(3000) % 2

@@ -55,7 +55,7 @@ class CorrelatedGaps(NamedTuple):
         residuals = _observed_residuals(x, means)
         pull = multiply_groups(precisions, residuals)
         pull = xp.take_along_axis(pull, index[None], axis=1) * is_used
-        block = precisions[:, index[:, None], index[None]]
+        block = xp.asarray(precisions)[:, index[:, None], index[None]]
         block = xp.where(is_used[:, None] & is_used, block, np.eye(width)[:, :, None])
         root = _inverse_root(block)
         if len(root) < len(means):

@@ -43,7 +43,10 @@ class ClassStatistics(NamedTuple):
         if old.layout.is_diagonal and not new.layout.is_diagonal and schema.n_columns > 1:
             raise ValueError("partial_fit cannot go from a diagonal structure to a full one.")
         if old.is_pooled and not new.is_pooled:
-            raise ValueError("partial_fit cannot go from one covariance to one for each class.")
+            raise ValueError(
+                "partial_fit kept only the pooled scatter of the earlier rows, but this structure"
+                " or prior needs each class's. Use fit."
+            )
         old = old.padded(positions(its.known_classes, schema.known_classes), len(new.counts))
         moments = old.in_layout(new.layout, new.is_pooled).merge(new)
         return ClassStatistics(moments, earlier.span.merge(self.span))

@@ -63,6 +63,13 @@ class ModelSearch(Estimator):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return getattr(self._best, name)
 
+    def __setattr__(self, name: str, value: object) -> None:
+        # An attribute of the search would hide the winner's, and change nothing else.
+        winner = type(vars(self).get("best_estimator_"))
+        if name.endswith("_") and isinstance(getattr(winner, name, None), property):
+            raise AttributeError(f"{name} is the winner's, and cannot be set.")
+        super().__setattr__(name, value)
+
     @property
     def _best(self) -> Any:
         check_is_fitted(self, "best_estimator_")

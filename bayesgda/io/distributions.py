@@ -13,6 +13,7 @@ from bayesgda.io.values import Fields, Record
 from bayesgda.priors.conjugate import Conjugate, Location
 from bayesgda.priors.protocol import SAVED_SETTINGS
 
+PRIOR_TAG = "prior:"  # followed by the name that the prior is saved as
 _COVARIANCES: dict[str, Any] = {"dense": DenseCovariance, "diagonal": DiagonalCovariance}
 _SCATTERS: dict[str, Any] = {"dense": DenseScatter, "diagonal": DiagonalScatter}
 
@@ -25,7 +26,7 @@ def distribution_records() -> dict[str, Record]:
         "conjugate": Record((Conjugate,), _conjugate_fields, _conjugate),
         "matrices": Record(tuple(_SCATTERS.values()), _scatter_fields, _scatter),
     }
-    return records | {f"prior:{name}": _settings(kind) for name, kind in SAVED_SETTINGS.items()}
+    return records | {PRIOR_TAG + name: _settings(kind) for name, kind in SAVED_SETTINGS.items()}
 
 
 def _name_in(table: dict[str, Any], value: object) -> str:

@@ -15,8 +15,9 @@ import numpy as np
 from bayesgda.backend.arrays import Array
 from bayesgda.estimators.base import Estimator
 from bayesgda.io import format_1
+from bayesgda.io.distributions import PRIOR_TAG
 from bayesgda.io.estimators import ESTIMATORS, records
-from bayesgda.io.values import Encoder, decode
+from bayesgda.io.values import Encoder, UnknownTagError, decode
 from bayesgda.version import __version__
 
 FORMAT_VERSION = 2
@@ -136,7 +137,13 @@ def _read(file: h5netcdf.File) -> Any:
         )
     tree = json.loads(file["tree"][...].tobytes())
     read_array = cache(lambda number: file[f"array_{number}"][...])
-    estimator = decode(tree, read_array, _READERS[version]())
+    try:
+        estimator = decode(tree, read_array, _READERS[version]())
+    except UnknownTagError as error:
+        if not error.tag.startswith(PRIOR_TAG):
+            raise
+        name = error.tag.removeprefix(PRIOR_TAG)
+        raise _Refusal(f"has the prior {name!r}; import the code that defines it first") from None
     if type(estimator) not in ESTIMATORS.values():
         raise ValueError("it holds no estimator")
     return estimator

@@ -15,7 +15,7 @@ from bayesgda.core.draws import Draws
 from bayesgda.core.mixture import Mixture
 from bayesgda.core.scatter import DenseScatter, DiagonalScatter, Scatter
 from bayesgda.estimators.base import Estimator
-from bayesgda.io.distributions import distribution_records
+from bayesgda.io.distributions import PRIOR_TAG, distribution_records
 from bayesgda.io.estimators import ESTIMATORS, OUTPUT_CONFIG, read_estimator
 from bayesgda.io.values import Fields, Record
 from bayesgda.priors.conjugate import Conjugate, Location
@@ -55,7 +55,7 @@ def records() -> dict[str, Record]:
         "UserPrior": lambda old: FunctionPrior(old["name"]),
     }
     readers |= dict.fromkeys(_PLAIN, dict)
-    readers |= {tag: current[f"prior:{name}"].rebuild for tag, name in _PRIORS.items()}
+    readers |= {tag: current[PRIOR_TAG + name].rebuild for tag, name in _PRIORS.items()}
     readers |= {name: partial(_estimator, name) for name in ESTIMATORS}
     return {tag: Record(kinds=(), fields=dict, rebuild=read) for tag, read in readers.items()}
 

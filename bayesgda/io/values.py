@@ -27,6 +27,14 @@ Fields: TypeAlias = dict[str, Any]
 _INLINE = 64  # smaller arrays stay in the JSON, as a netCDF variable costs kilobytes
 
 
+class UnknownTagError(ValueError):
+    """A node has a tag that no table lists."""
+
+    def __init__(self, tag: str) -> None:
+        super().__init__(f"it holds a {tag!r}, which is not part of the format")
+        self.tag = tag
+
+
 class Record(NamedTuple):
     """How objects of exactly these `kinds` are saved as named fields, ``[tag, {...}]``."""
 
@@ -272,5 +280,5 @@ def decode(
         return _VALUES[tag].rebuild(*map(inner, parts))
     record = records.get(tag) or _FOREIGN_RECORDS.get(tag)
     if record is None:
-        raise ValueError(f"it holds a {tag!r}, which is not part of the format")
+        raise UnknownTagError(tag)
     return record.rebuild(inner(parts[0]))

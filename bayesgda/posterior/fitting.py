@@ -52,9 +52,9 @@ def fit_moments(
     """
     moments = moments.in_layout(*scatters_needed(spec, prior))
     scales = PriorScales(spec.structure, moments, training.schema.is_kept)
-    posterior = _with_prior(training, spec, prior, scales, settings)
-    first, conjugates = posterior.candidates.models[0], posterior.conjugate_priors()
-    posterior = replace(posterior, method=_choose_method(settings.method, first, rows=None))
+    posterior = _blank_posterior(training, spec, prior, scales, settings)
+    prior_model, conjugates = posterior.candidates.models[0], posterior.conjugate_priors()
+    posterior = replace(posterior, method=_choose_method(settings.method, prior_model, rows=None))
     if conjugates and posterior.prior.is_generative:
         posterior = replace(posterior, log_evidence=conjugates[0].log_evidence(moments))
     if posterior.method == "exact":
@@ -63,7 +63,7 @@ def fit_moments(
         return replace(posterior, conjugate_mixtures=groups)
     steadied = moments.steadied(scales.variances)
     estimate = maximise(_starting_structure(spec, prior), steadied).mixture(steadied)
-    target = Target(first, moments, spec.component_class)
+    target = Target(prior_model, moments, spec.component_class)
     return sample_posterior(posterior, target, [Start(estimate, moments)], settings.n_warmup)
 
 
@@ -87,17 +87,17 @@ def fit_rows(
 
     floor = defaults.rounding_scatter(problem.steps, data.total_weight) if spec.is_mixture else None
     scales = PriorScales(spec.structure, runs[0].moments, training.schema.is_kept, floor)
-    posterior = _with_prior(training, spec, prior, scales, settings, size_is_known)
-    first = posterior.candidates.models[0]
+    posterior = _blank_posterior(training, spec, prior, scales, settings, size_is_known)
+    prior_model = posterior.candidates.models[0]
     rows = data.load() if problem.is_large else problem.sample
-    posterior = replace(posterior, method=_choose_method(settings.method, first, rows))
+    posterior = replace(posterior, method=_choose_method(settings.method, prior_model, rows))
     if not size_is_known:
-        _require_unknown_size_possible(posterior.method, first)
+        _require_unknown_size_possible(posterior.method, prior_model)
 
     first_df = runs[0].mixture.df
     target = Target(
-        prior=first,
-        evidence=problem.pack(_repeated(rows) if posterior.method == "gibbs" else rows),
+        prior=prior_model,
+        observed=problem.pack(_repeated(rows) if posterior.method == "gibbs" else rows),
         component_class=spec.component_class,
         df=None if first_df is None else np.float64(first_df[0]),
         log_size_prior=log_size_prior,
@@ -134,7 +134,7 @@ def _starting_structure(spec: Specification, prior: Prior | None) -> Structure:
     return structure
 
 
-def _with_prior(
+def _blank_posterior(
     training: TrainingData,
     spec: Specification,
     prior: Prior | None,
@@ -181,8 +181,8 @@ def _choose_method(asked: str, prior: PriorModel, rows: Chunk | None) -> str:
 def _require_unknown_size_possible(method: str, prior: PriorModel) -> None:
     if method != "gibbs":
         raise ValueError(
-            "An unknown number of components needs the Gibbs sampler, so a built-in prior and"
-            " whole-number sample_weight."
+            "An unknown number of components needs the Gibbs sampler, so a prior with a Gibbs step,"
+            " as the built-in ones have, and whole-number sample_weight."
         )
     if not prior.is_exchangeable():
         raise ValueError("An unknown number of components needs one prior for them all.")

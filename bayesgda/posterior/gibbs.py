@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Float
 
 from bayesgda.backend.arrays import Array, Scalar
-from bayesgda.backend.devices import compiled, place
+from bayesgda.backend.devices import compiled, on_host, place
 from bayesgda.backend.random import Stream, dirichlet, new_key
 from bayesgda.backend.trees import take
 from bayesgda.core.draws import Draws
@@ -40,7 +40,7 @@ class GibbsState(NamedTuple):
     @classmethod
     def begin(cls, target: Target, start: Start, seed: int) -> GibbsState:
         """Return a chain's first state."""
-        sites = target.prior.variables(start.mixture)
+        sites = on_host(target.prior.variables)(start.mixture)
         return cls(sites, start.mixture.weights, target.df, np.int64(seed), n_sweeps=np.int64(0))
 
     def parameters(self, target: Target) -> Draws:
@@ -57,7 +57,7 @@ def sample(
     size = batch_size(K * math.prod(target.prior.layout.shape(d)))
     per_call = int(np.clip(_CALL_SECONDS / (thin * sweep_seconds(target, K, d)), 1, size))
     if can_split(target):
-        target = replace(target, evidence=(target.rows[0].joined(),))
+        target = replace(target, observed=(target.rows[0].joined(),))
     advance = partial(_advance, place(target), thin, size)
     return run_chains(advance, states, n_warmup, n_draws, per_call)
 
@@ -81,8 +81,8 @@ def _sweep(target: Target, state: GibbsState) -> tuple[GibbsState, Chains]:
     rng, prior = Stream(jax.random.fold_in(new_key(state.seed), state.n_sweeps)), target.prior
     stats: dict[str, Array] = {}
     df = state.df
-    if isinstance(target.evidence, Moments):
-        moments = target.evidence
+    if isinstance(target.observed, Moments):
+        moments = target.observed
     elif can_split(target):
         moments, stats["log_likelihood"] = split_or_merge(target, state.parameters(target), rng)
     else:

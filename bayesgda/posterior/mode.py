@@ -39,7 +39,7 @@ class Mode(NamedTuple):
 
 def find_mode(target: Target, start: Start) -> Mode:
     """Alternate between taking the Hessian and running L-BFGS in the coordinates that it gives."""
-    sites = target.prior.variables(start.mixture)
+    sites = on_host(target.prior.variables)(start.mixture)
     if sites:
         sites["weights"] = start.mixture.weights
     prior, sites = target.prior.anchored(sites)

@@ -26,13 +26,13 @@ LIKELIHOOD_SITE, DF_SITE = "log_likelihood", "df"
 
 
 def model(target: Target) -> Mixture:
-    """Sample the parameters and observe the evidence, with any unknown labels summed out."""
+    """Sample the parameters and observe the data, with any unknown labels summed out."""
     mixture = sample_parameters(target.prior, "auto" if target.estimates_df else target.df)
-    if isinstance(target.evidence, Moments):
-        numpyro.factor(LIKELIHOOD_SITE, log_likelihood(mixture, target.evidence))
+    if isinstance(target.observed, Moments):
+        numpyro.factor(LIKELIHOOD_SITE, log_likelihood(mixture, target.observed))
         return mixture
     total = jnp.zeros(())
-    for rows in target.evidence:  # each is one block, measured from its centre
+    for rows in target.observed:  # each is one block, measured from its centre
         centred = mixture.replace(means=mixture.means - rows.centre)
         X, labels = rows.values[0].T, take(rows.labels, 0)
         values = row_log_likelihoods(centred, X, labels, target.component_class, rows.width)

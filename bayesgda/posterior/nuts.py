@@ -75,7 +75,7 @@ def sample(
     with serial_blas():  # even for one start: on L-BFGS's small matrices, threads only spin
         found = map_threads(partial(Whitening.at_mode, target), distinct.values())
     if target.rows:
-        target = replace(target, evidence=tuple(rows.joined() for rows in target.rows))
+        target = replace(target, observed=tuple(rows.joined() for rows in target.rows))
     target, whitenings = place((target, dict(zip(distinct, found, strict=True))))
     with jax.enable_x64(True):
         shapes = _fresh_state.eval_shape(target, n_warmup, whitenings[id(starts[0])], seeds[0])

@@ -16,10 +16,13 @@ from bayesgda.posterior.target import Chains
 _MOST_ROUNDS = 10  # of matching to the average; two or three usually settle it
 
 
-def relabel(chains: Chains, component_class: Int[Array, " K"]) -> Chains:
-    """Return the chains with their components in one order, beginning from the likeliest draw."""
+def relabel(chains: Chains, kinds: Int[Array, " K"]) -> Chains:
+    """Return the chains with their components in one order, beginning from the likeliest draw.
+
+    Only components of the same kind may trade places.
+    """
     pivot = int(chains.stats["log_likelihood"].argmax())
-    order = find_orders(chains.draws.pooled(), pivot, component_class)
+    order = find_orders(chains.draws.pooled(), pivot, kinds)
     return reorder(chains, order.reshape(chains.draws.weights.shape))
 
 
@@ -32,43 +35,43 @@ def reorder(chains: Chains, order: Int[Array, "chain draw chosen"]) -> Chains:
     )
 
 
-def find_orders(draws: Draws, pivot: int, component_class: Int[Array, " K"]) -> Int[Array, "S K"]:
+def find_orders(draws: Draws, pivot: int, kinds: Int[Array, " K"]) -> Int[Array, "S K"]:
     """Match draws to draw `pivot`, then to their own average until nothing changes.
 
-    Within each class, the result is numbered by falling weight.
+    Within each kind, the result is numbered by falling weight.
     """
     reference = draws[pivot]
     order: Array = np.zeros(draws.weights.shape, int)
     for _ in range(_MOST_ROUNDS):
-        order, before = match(draws, reference, component_class), order
+        order, before = match(draws, reference, kinds), order
         if (order == before).all():
             break
         reference = _moment_match(draws.select(order))
-    return order[:, np.lexsort((-reference.weights, component_class))]
+    by_weight = np.empty(len(kinds), int)
+    by_weight[np.argsort(kinds, kind="stable")] = np.lexsort((-reference.weights, kinds))
+    return order[:, by_weight]
 
 
-def match(
-    draws: Mixture, reference: Mixture, component_class: Int[Array, " K"]
-) -> Int[Array, "S K"]:
+def match(draws: Mixture, reference: Mixture, kinds: Int[Array, " K"]) -> Int[Array, "S K"]:
     """Return the component of each of S draws that plays each of the reference's.
 
     The order minimises the Kullback-Leibler divergence between the two joint distributions of a
-    row and its component, so an empty component has no say. Components stay in their classes.
+    row and its component, so an empty component has no say. Components keep their kinds.
     """
     S, K = draws.weights.shape
     at_means = reference.replace(df=None).density().score(draws.flatten().means.T).log_joint
     traces = draws.sigma.scatter().traces_with(reference.sigma.precision())
     expected_log_joint = at_means.T.reshape(S, K, K) - traces / 2
-    return assign((draws.weights[..., None] * expected_log_joint).mT, component_class)
+    return assign((draws.weights[..., None] * expected_log_joint).mT, kinds)
 
 
-def assign(affinity: Float[Array, "S K K"], component_class: Int[Array, " K"]) -> Int[Array, "S K"]:
-    """Give each place k a component j of its class, so as to maximise the sum of ``[k, j]``."""
-    costs = np.where(component_class[:, None] == component_class, -affinity, np.inf)
+def assign(affinity: Float[Array, "S K K"], kinds: Int[Array, " K"]) -> Int[Array, "S K"]:
+    """Give each place k a component j of its kind, so as to maximise the sum of ``[k, j]``."""
+    costs = np.where(kinds[:, None] == kinds, -affinity, np.inf)
     favourites = costs.argmin(1)
     order = favourites.argsort(1)
     # Only where two components want one place is there a problem to solve.
-    for s in np.flatnonzero((np.sort(favourites) != np.arange(len(component_class))).any(1)):
+    for s in np.flatnonzero((np.sort(favourites) != np.arange(len(kinds))).any(1)):
         order[s] = linear_sum_assignment(costs[s])[1]
     return order
 

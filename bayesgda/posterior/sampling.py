@@ -45,7 +45,7 @@ def sample_posterior(
     """Fill in the draws of a posterior that has its method, priors, shape and seed."""
     (n_chains, n_draws), shares = blank.shape, blank.candidates.shares
     require_draws(blank.shape, n_cells(starts[0].mixture))
-    starts, is_exchangeable = name_components(target, starts)
+    starts, kinds = name_components(target, starts)
     rng, thin = np.random.default_rng(blank.seed), 1
     if target.log_size_prior is not None:
         # Only the draws at the commonest number of clusters are summarised, so more are made.
@@ -59,7 +59,7 @@ def sample_posterior(
     picks = rng.choice(len(shares), (n_chains, n_draws), p=shares)
     sampler = _Sampler(blank, target, starts, picks, n_warmup, rng)
     while True:
-        posterior = _conclude(blank, target, sampler.run(thin), picks, is_exchangeable)
+        posterior = _conclude(blank, target, sampler.run(thin), picks, kinds)
         if posterior.diagnostics is None or not sampler.should_go_on(posterior.diagnostics, thin):
             return posterior
         thin *= _THINNING
@@ -117,19 +117,19 @@ def _conclude(
     target: Target,
     by_candidate: dict[int, Chains],
     picks: Int[Array, "chain draw"],
-    is_exchangeable: bool,
+    kinds: Int[Array, " K"],
 ) -> Posterior:
     """Interleave the candidates' chains, undo label switching, and judge the result."""
-    size, other_traces, component_class = None, [], target.component_class
+    size, other_traces = None, []
     if target.log_size_prior is not None:
         whole = by_candidate[0]
         size = _size_posterior(whole, target.log_size_prior)
         other_traces = [size.n_components.astype(float), whole.stats["log_likelihood"]]
         modal = _at_modal_size(whole, size.n_clusters, blank.shape[1])
         by_candidate, picks = {0: modal}, np.zeros(modal.draws.shape, int)
-        component_class = component_class[: modal.draws.n_components]
-    if is_exchangeable:
-        by_candidate = {c: relabel(chains, component_class) for c, chains in by_candidate.items()}
+        kinds = kinds[: modal.draws.n_components]
+    if len(np.unique(kinds)) < len(kinds):
+        by_candidate = {c: relabel(chains, kinds) for c, chains in by_candidate.items()}
     chains = _interleave(by_candidate, picks)
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(chains.draws)):
         raise FloatingPointError(

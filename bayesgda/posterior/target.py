@@ -36,7 +36,7 @@ class Target:
 
     Attributes
     ----------
-    evidence
+    observed
         The rows or, when nothing is latent, only their moments.
     df : optional
         Of Student-t components: their value or, if `estimates_df`, where to start.
@@ -45,7 +45,7 @@ class Target:
     """
 
     prior: PriorModel
-    evidence: Moments | tuple[Rows, ...]
+    observed: Moments | tuple[Rows, ...]
     component_class: Int[Array, " K"]
     df: Scalar | None = None
     log_size_prior: Float[Array, " K"] | None = None
@@ -54,7 +54,7 @@ class Target:
     @property
     def rows(self) -> tuple[Rows, ...]:
         """The groups of rows, of which there are none if moments suffice."""
-        return () if isinstance(self.evidence, Moments) else self.evidence
+        return () if isinstance(self.observed, Moments) else self.observed
 
     @property
     def has_closed_form(self) -> bool:

@@ -73,8 +73,10 @@ class FunctionModel(PriorModel):
             is_sound = jnp.abs(drawn["weights"].sum() - 1) < SUM_TOLERANCE
             weights: Array = jnp.where(is_sound, drawn["weights"], jnp.nan)
         else:
-            site = "component_weights" if "weights" in own_sites else "weights"
-            weights = sample_weights(self.concentration, site)
+            is_taken = any(site.endswith("weights") for site in own_sites)  # under any scope
+            weights = sample_weights(
+                self.concentration, "component_weights" if is_taken else "weights"
+            )
         covariances = DenseScatter(drawn["covariances"].reshape(-1, d, d))
         return Mixture.of(weights, drawn["means"], Covariance.of(covariances, K))
 
