@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-slow lint docs notebooks calibrate benchmark
+.PHONY: demo test test-slow lint run-linters docs notebooks calibrate benchmark
 
 demo: $(VENV)/.has-base
 	$(BIN)/python demo.py
@@ -14,7 +14,11 @@ test: $(VENV)/.has-test
 test-slow: $(VENV)/.has-test
 	$(BIN)/python -m pytest -q -n auto --dist loadfile -m slow
 
-lint: $(VENV)/.has-lint
+# In an environment of its own, so that its older NumPy is never the one that tests run on.
+lint:
+	$(MAKE) run-linters VENV=$(VENV)/lint
+
+run-linters: $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

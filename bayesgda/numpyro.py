@@ -175,7 +175,7 @@ def _moments_for_defaults(
     labels: Array = np.zeros(len(values), int)
     if y is not None and (given := _read_class_numbers(y, len(values), np.arange(K))).min() >= 0:
         labels = given
-    moments = Chunk(values, labels, None).moments(labels, K, structure.layout)
+    moments = Chunk(np.asarray(values), labels, None).moments(labels, K, structure.layout)
     if (is_flat := ~(moments.overall()[1] > 0)).any():
         raise ValueError(
             f"Column {is_flat.argmax()} of X does not vary, so it gives the prior no scale."

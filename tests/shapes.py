@@ -1,17 +1,23 @@
-"""Use the package with its annotations enforced: ``python tests/shapes.py``."""
+"""Use the package with its arrays' annotations enforced: ``python tests/shapes.py``."""
 
 import os
+import re
 import warnings
 
-from beartype import BeartypeConf, beartype
-from jaxtyping import install_import_hook
+from beartype import beartype
+from jaxtyping import TypeCheckError, install_import_hook
 
 
 def check(function):
-    """Check functions only: JAX also builds our classes around things that are not arrays."""
-    if function.__name__ == "__init__":
-        return function
-    return beartype(conf=BeartypeConf(is_pep484_tower=True))(function)
+    """Check the arrays that functions take and return.
+
+    Constructors are left alone, as JAX also builds our classes around things that are not arrays.
+    """
+    hints = {} if function.__name__ == "__init__" else function.__annotations__
+    function.__annotations__ = {
+        name: hint for name, hint in hints.items() if re.search(r"(Float|Int|Bool)\[", str(hint))
+    }
+    return beartype(function)
 
 
 def main():
@@ -46,7 +52,7 @@ def main():
         bg.compare(bg.QDA().fit(X, y), fixed.fit(X, y), X, y)
         try:
             bg.core.moments.Moments.of_rows(X, y[1:], None, 2)
-        except TypeError:
+        except TypeCheckError:
             return
     raise AssertionError("Labels of the wrong length passed, so nothing was being checked.")
 

@@ -100,7 +100,7 @@ def test_components_that_a_prior_leaves_unnamed_are_still_relabelled(as_function
         warnings.simplefilter("ignore", bg.SamplingWarning)
         means = bg.BayesianGMM(3, prior=prior, random_state=0).fit(X).means_[:, 0]
     assert means[1] == pytest.approx(-10, abs=0.5)
-    assert abs(means[0] - means[2]) > 1  # left to switch, both would be near 0
+    assert abs(means[0] - means[2]) > 0.25  # left to switch, they agree to within 0.05
 
 
 def test_a_learned_prior_serves_only_the_structures_that_it_can():

@@ -78,6 +78,6 @@ def _per_feature(value: ArrayLike, n_features: int) -> Float[Array, " d"]:
     numbers = as_array(value)
     if numbers.shape not in ((), (n_features,)):
         raise ValueError(f"Expected a number or {n_features} of them; got {numbers.shape}.")
-    if namespace(numbers) is np and not np.isfinite(numbers).all():
+    if isinstance(numbers, np.ndarray) and not np.isfinite(numbers).all():
         raise ValueError(f"Expected finite numbers; got {numbers}.")
     return numbers * np.ones(n_features)

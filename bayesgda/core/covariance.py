@@ -149,7 +149,7 @@ class Covariance(ABC):
 
     # Whitening and sampling
 
-    def whiten(self, vectors: Float[Array, "*batch K d B"]) -> Float[Array, "*batch K d B"]:
+    def whiten(self, vectors: Float[Array, "*batch #K d B"]) -> Float[Array, "*batch K d B"]:
         """Return ``L_k^-1 v``, which is standard normal if v has covariance ``Sigma_k``."""
         return self.whitener()(vectors)
 

@@ -19,16 +19,16 @@ from bayesgda.core.classes import restrict
 from bayesgda.core.density import Density, Scores, panel_edges, with_ones
 from bayesgda.core.mixture import Mixture
 from bayesgda.core.moments import Moments
-from bayesgda.core.rows import Rows
+from bayesgda.core.rows import MOST_EXPANDED, Rows
 from bayesgda.core.scatter import Scatter
 
 T = TypeVar("T")
 
 # Expanding (x - mu)' P (x - mu) in powers of x loses about eps * mu' P mu to cancellation.
 _CANCELLATION_LIMIT = 1e6
-# The expansion has d^2/2 features a row, which repay themselves only over enough components,
-_EXPANDED_PER_COMPONENT = 8  # about one for this many columns,
-_MOST_EXPANDED = 64  # and only while a block of them fits in the cache.
+# The expansion has d^2/2 features a row, which need about one component for this many columns
+# to repay themselves.
+_EXPANDED_PER_COMPONENT = 8
 
 
 class EStep(NamedTuple):
@@ -129,7 +129,7 @@ class _Kernels(NamedTuple):
         density, (K, d) = self.density, self.density.means.shape
         if self.rows.width:
             return self.by_residuals()
-        if density.is_diagonal or d <= min(_EXPANDED_PER_COMPONENT * K, _MOST_EXPANDED):
+        if density.is_diagonal or d <= min(_EXPANDED_PER_COMPONENT * K, MOST_EXPANDED):
             fast = self.by_expansion
         elif len(panel_edges(d)) > 1:
             fast = self.by_panels

@@ -18,10 +18,7 @@ def fisher_directions(mixture: Mixture) -> tuple[Float[Array, "d m"], Float[Arra
     They maximise ``v' B v / v' W v`` in turn, with ``v' W v = 1``, where B is the covariance of
     the means and W the mean of the covariances. The outermost mean lies on the positive side.
     """
-    covariances = mixture.sigma.scatter()
-    if covariances.n_matrices > 1:
-        covariances = covariances.times(mixture.weights).pooled()
-    within = Covariance.of(covariances)
+    within = Covariance.of(mixture.sigma.scatter().total(mixture.weights))
     spread = np.sqrt(mixture.weights)[:, None] * (mixture.means - mixture.mean)
     whitened = within.whiten(spread.T[None])[0].T
     positions, roots, axes = np.linalg.svd(whitened, full_matrices=False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from jaxtyping import Float, Int
 
-from bayesgda.backend.arrays import Array, move_axis, namespace
+from bayesgda.backend.arrays import Array, Scalar, move_axis, namespace
 from bayesgda.backend.errors import require_memory
 from bayesgda.backend.trees import take
 from bayesgda.core.bayes_rule import normalise
@@ -15,7 +15,7 @@ from bayesgda.core.moments import Moments
 from bayesgda.core.scoring import map_blocks, score_rows
 
 
-def log_likelihood(mixture: Mixture, moments: Moments) -> Float[Array, ""]:
+def log_likelihood(mixture: Mixture, moments: Moments) -> Scalar:
     """Return ``sum_i w_i log(pi_{y_i} N(x_i | mu_{y_i}, Sigma_{y_i}))`` from the moments alone."""
     sigma, scatters = mixture.sigma, moments.scatters
     if sigma.n_matrices == 1:

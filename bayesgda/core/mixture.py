@@ -163,12 +163,12 @@ class Mixture:
     @property
     def covariance(self) -> Float[Array, "*batch d d"]:
         """``Cov[x] = sum_k pi_k (Cov_k + (mu_k - E[x])(mu_k - E[x])')``, (d, d)."""
-        within, gaps = self.covariances, self.means - self.mean[..., None, :]
-        if self.df is not None:
-            inflation = self.df / namespace(self.df).where(self.df > 2, self.df - 2, np.nan)
-            within = within * inflation.reshape(*self.weights.shape, -1, 1)
-        between = DenseScatter.outer(gaps).matrices
-        return (self.weights[..., None, None] * (within + between)).sum(-3)
+        shares = self.weights
+        if self.df is not None:  # a Student-t's covariance is its scale times df / (df - 2)
+            shares = shares * self.df / namespace(self.df).where(self.df > 2, self.df - 2, np.nan)
+        within = DenseScatter.convert(self.sigma.scatter().total(shares))
+        gaps = self.means - self.mean[..., None, :]
+        return within.plus_outer(gaps, self.weights).matrices[..., 0, :, :]
 
     # Arrangements of the components
 
@@ -283,7 +283,7 @@ class Mixture:
         rest = np.setdiff1d(np.arange(self.n_features), given)
         if len(point) != len(given) or not len(rest):
             raise ValueError("Give one value for each of `features`, and leave a coordinate free.")
-        if namespace(point) is np and not np.isfinite(point).all():
+        if isinstance(point, np.ndarray) and not np.isfinite(point).all():
             raise ValueError("The values to condition on must be finite.")
         scores = self.marginal(given).density().unweighted().score(point[:, None])
         log_likelihoods = scores.log_joint.reshape(self.weights.shape)
@@ -378,7 +378,7 @@ def _checked_fields(
         df = df * np.ones(K)
     if namespace(weights) is np:
         require_shares(weights, "weights")
-    if namespace(means) is np and not np.isfinite(means).all():
+    if isinstance(means, np.ndarray) and not np.isfinite(means).all():
         raise ValueError("means must be finite.")
     if df is not None and namespace(df) is np and not np.all((df > 0) & (df < np.inf)):
         raise ValueError(f"df must be positive and finite; got {df}.")

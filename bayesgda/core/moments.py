@@ -169,7 +169,7 @@ def _summarise(
         count = len(rows)
         offset = np.ones(count) @ rows / count
         scatter = layout.cross(rows.T, rows.T).values - count * layout.outer(offset).values
-        return count, origin + offset, scatter
+        return float(count), origin + offset, scatter
     total = float(weights.sum())
     offset = weights @ rows / total
     rows -= offset

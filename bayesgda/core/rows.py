@@ -22,7 +22,10 @@ SMALL = _USUAL_BLOCK * _LEAST_CAPACITY  # the rows of such a table
 _CALL_SECONDS = 2e-4  # for which a thread's call into JAX holds Python's lock
 _GPU_SECONDS = 4e-3  # a pass this long on one core gains more on a GPU than its launches cost
 _GPU_CELLS = 2**27  # numbers in a block's temporaries on a GPU: a gigabyte
+MOST_EXPANDED = 64  # columns for which the E-step forms every product; past them it uses panels
+_NARROW, _MIDDLING = 8, 16  # columns whose products fit the cache in a double block, and in one
 _CHEAP_WIDTH = 6  # gaps a row that cost too little to be worth keeping apart
+_USUAL_ROWS = 0.9  # of those with gaps; the emptier rest get a group of their own
 _ALIGNMENT = 64  # bytes; JAX adopts an array so aligned without a copy
 
 
@@ -93,7 +96,7 @@ class Blocking(NamedTuple):
             return cls()
         seconds = _pass_seconds(n_rows, n_features, layout)
         if resident and seconds > _GPU_SECONDS and (device := accelerator()):
-            cells_per_row = n_features * min(n_features, 64) + 64
+            cells_per_row = n_features * min(n_features, MOST_EXPANDED) + MOST_EXPANDED
             most = min(_GPU_CELLS // cells_per_row, 2 * n_rows - 1)
             return cls(block_size=2 ** most.bit_length() // 2, device=device)
         # This many threads make the least of ``seconds / n + n * _CALL_SECONDS``.
@@ -111,16 +114,16 @@ def _pass_seconds(n_rows: int, n_features: int, layout: type[Scatter]) -> float:
 
 
 def _cached_block_size(n_features: int) -> int:
-    """The expansion's features grow as d^2; past 64 columns, panels take over from them."""
-    if n_features <= 8:
+    """The expansion's features grow as d^2, until panels take over from them."""
+    if n_features <= _NARROW:
         return 2 * _USUAL_BLOCK
-    if 16 < n_features <= 64:
+    if _MIDDLING < n_features <= MOST_EXPANDED:
         return _USUAL_BLOCK // 2
     return _USUAL_BLOCK
 
 
 def pack(
-    X: Float[Array, "n d"],
+    X: Float[np.ndarray, "n d"],
     labels: Int[Array, " n"] | None,
     weights: Float[Array, " n"] | None,
     centre: Float[Array, " d"],
@@ -130,8 +133,8 @@ def pack(
     if not np.isnan(X.sum()):
         return (_pack(X, labels, weights, centre, blocking, width=0),)
     widths = np.isnan(X).sum(1)
-    # A row costs the cube of its group's width, so the emptiest tenth get a group of their own.
-    usual = max(_CHEAP_WIDTH, int(np.quantile(widths[widths > 0], 0.9)))
+    # A row costs the cube of its group's width, which a few nearly empty rows must not set.
+    usual = max(_CHEAP_WIDTH, int(np.quantile(widths[widths > 0], _USUAL_ROWS)))
     groups = []
     for fewest, most in (0, 0), (1, usual), (usual + 1, X.shape[1]):
         members = np.flatnonzero((widths >= fewest) & (widths <= most))

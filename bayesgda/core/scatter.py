@@ -96,8 +96,8 @@ class Scatter(ABC):
     def __sub__(self, other: Scatter) -> Scatter:
         return type(self)(self.values - other.values)
 
-    def times(self, numbers: Float[Array, "*batch G"]) -> Self:
-        """Multiply each matrix by a number."""
+    def times(self, numbers: Float[Array, " *each"]) -> Self:
+        """Multiply each matrix by its number, (..., G), or all by one."""
         return type(self)(self.values * append_axes(numbers, self.n_axes))
 
     def over(self, counts: Float[Array, "*batch G"]) -> Self:
@@ -111,6 +111,12 @@ class Scatter(ABC):
     def pooled(self) -> Self:
         """Return the sum of the G matrices, as a stack of one."""
         return type(self)(self.values.sum(-1 - self.n_axes, keepdims=True))
+
+    def total(self, weights: Float[Array, "*batch K"]) -> Self:
+        """Return ``sum_k weights_k W_k`` as a stack of one, where one matrix may serve all k."""
+        if self.n_matrices == 1:
+            return self.times(weights.sum(-1, keepdims=True))
+        return self.times(weights).pooled()
 
     def first(self) -> Self:
         """Return the first matrix, as a stack of one."""

@@ -17,7 +17,7 @@ _RADIUS_DECIMALS = 9  # distances that agree this far are tied, whatever order t
 class Chunk(NamedTuple):
     """Rows in float64, all of positive weight, with NaN in missing cells."""
 
-    X: Float[Array, "n d"]
+    X: Float[np.ndarray, "n d"]
     labels: Int[Array, " n"] | None  # -1 where unknown; None if there are no classes
     weights: Float[Array, " n"] | None  # None if all are 1
 
@@ -87,7 +87,7 @@ class Chunk(NamedTuple):
         return X
 
 
-def fill_gaps(X: Float[Array, "n d"], weights: Float[Array, " n"]) -> Float[Array, "n d"]:
+def fill_gaps(X: Float[np.ndarray, "n d"], weights: Float[Array, " n"]) -> Float[np.ndarray, "n d"]:
     """Put each column's mean in its missing cells."""
     missing = np.isnan(X)
     if not missing.any():

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
+from numpy.typing import ArrayLike
 
 from bayesgda.backend.arrays import Array
 from bayesgda.core.prediction import UnscorableRowError
@@ -84,9 +85,9 @@ class Schema:
         """The classes as Python objects; none for a mixture."""
         return [] if self.classes is None else self.classes.tolist()
 
-    def identify(self, features: Iterable[int] | None = None) -> list[Hashable]:
+    def identify(self, features: ArrayLike | None = None) -> list[Hashable]:
         """Return how an error refers to some kept columns, or all: by name, or by position in X."""
-        columns = self.kept if features is None else self.kept[list(features)]
+        columns = self.kept if features is None else self.kept[np.asarray(features, int)]
         return [self.names[j] if self.names else j for j in columns.tolist()]
 
     def match(self, X: TableLike) -> Table:

@@ -11,16 +11,10 @@ from numpy.typing import ArrayLike
 
 from bayesgda.backend.arrays import read_only
 from bayesgda.backend.errors import SamplingWarning, warn
-from bayesgda.backend.options import (
-    require_between,
-    require_choice,
-    require_count,
-)
+from bayesgda.backend.options import require_between, require_choice, require_count
 from bayesgda.backend.random import Seed, new_seed
 from bayesgda.core.draws import Draws
-from bayesgda.data.labels import (
-    LabelsLike,
-)
+from bayesgda.data.labels import LabelsLike
 from bayesgda.data.tables import TableLike
 from bayesgda.estimators.predictions import MixtureEstimator
 from bayesgda.fitted.model import FittedModel

@@ -7,10 +7,7 @@ from numpy.typing import ArrayLike
 from bayesgda.backend.random import Seed
 from bayesgda.core.scatter import Scatter
 from bayesgda.core.specification import Specification
-from bayesgda.data.labels import (
-    ByClass,
-    LabelsLike,
-)
+from bayesgda.data.labels import ByClass, LabelsLike
 from bayesgda.data.statistics import ClassStatistics
 from bayesgda.data.tables import TableLike
 from bayesgda.data.training import TrainingData, what_is_latent

@@ -9,13 +9,9 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from bayesgda.backend.arrays import Array
-from bayesgda.backend.options import (
-    require_count,
-)
+from bayesgda.backend.options import require_count
 from bayesgda.backend.random import Seed
-from bayesgda.data.labels import (
-    LabelsLike,
-)
+from bayesgda.data.labels import LabelsLike
 from bayesgda.data.tables import TableLike
 from bayesgda.estimators.bayesian import Bayesian
 from bayesgda.estimators.clusterer import Clusterer

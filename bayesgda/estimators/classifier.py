@@ -13,10 +13,7 @@ from sklearn.base import ClassifierMixin
 
 from bayesgda.backend.arrays import Array
 from bayesgda.backend.errors import DegenerateFitError
-from bayesgda.backend.options import (
-    require_between,
-    require_df,
-)
+from bayesgda.backend.options import require_between, require_df
 from bayesgda.core.scatter import Scatter
 from bayesgda.core.specification import Specification
 from bayesgda.core.structures import Structure

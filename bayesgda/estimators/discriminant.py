@@ -12,19 +12,13 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
 from bayesgda.backend.arrays import Array, read_only
 from bayesgda.backend.errors import DegenerateFitError
-from bayesgda.backend.options import (
-    require_count,
-    require_shrinkage,
-)
+from bayesgda.backend.options import require_count, require_shrinkage
 from bayesgda.backend.random import Seed
 from bayesgda.core.fisher import fisher_directions
 from bayesgda.core.prediction import Predictor
 from bayesgda.core.scatter import Scatter
 from bayesgda.core.specification import Specification
-from bayesgda.data.labels import (
-    ByClass,
-    LabelsLike,
-)
+from bayesgda.data.labels import ByClass, LabelsLike
 from bayesgda.data.schema import Schema
 from bayesgda.data.statistics import ClassStatistics
 from bayesgda.data.tables import TableLike

@@ -10,19 +10,10 @@ from numpy.typing import ArrayLike
 from sklearn.utils import Tags
 
 from bayesgda.backend.arrays import Array
-from bayesgda.backend.options import (
-    require_choice,
-    require_counts,
-    require_df,
-    require_shrinkage,
-)
+from bayesgda.backend.options import require_choice, require_counts, require_df, require_shrinkage
 from bayesgda.backend.random import Seed
 from bayesgda.core.structures import parse_structures
-from bayesgda.data.labels import (
-    ByClass,
-    LabelsLike,
-    read_class_prior,
-)
+from bayesgda.data.labels import ByClass, LabelsLike, read_class_prior
 from bayesgda.data.tables import TableLike
 from bayesgda.data.training import Labels, TrainingData
 from bayesgda.estimators.discriminant import GDA

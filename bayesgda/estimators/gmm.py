@@ -4,16 +4,10 @@ from __future__ import annotations
 
 from numpy.typing import ArrayLike
 
-from bayesgda.backend.options import (
-    require_between,
-    require_choice,
-    require_count,
-)
+from bayesgda.backend.options import require_between, require_choice, require_count
 from bayesgda.backend.random import Seed
 from bayesgda.core.mixture import Mixture
-from bayesgda.data.labels import (
-    LabelsLike,
-)
+from bayesgda.data.labels import LabelsLike
 from bayesgda.data.tables import TableLike
 from bayesgda.estimators.clusterer import Clusterer
 from bayesgda.estimators.likelihood import MaximumLikelihood, warn_about_estimate

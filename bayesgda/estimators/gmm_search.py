@@ -9,16 +9,10 @@ from numpy.typing import ArrayLike
 from sklearn.utils import Tags
 
 from bayesgda.backend.arrays import Array
-from bayesgda.backend.options import (
-    require_choice,
-    require_counts,
-    require_df,
-)
+from bayesgda.backend.options import require_choice, require_counts, require_df
 from bayesgda.backend.random import Seed
 from bayesgda.core.structures import parse_structures
-from bayesgda.data.labels import (
-    LabelsLike,
-)
+from bayesgda.data.labels import LabelsLike
 from bayesgda.data.tables import TableLike
 from bayesgda.data.training import TrainingData
 from bayesgda.estimators.gmm import GMM
@@ -33,8 +27,8 @@ _DEFAULT_SIZES = range(1, 10)
 class GMMSearch(ModelSearch):
     """Search mixtures of every structure and size, and predict as the best one does.
 
-    Every candidate gets short EM runs. The leaders then try one another's partitions, splits,
-    merges and fresh starts, and the closest are run to convergence. So far from the winner, a
+    Every candidate gets short EM runs. The leaders then try one another's partitions, splits
+    and fresh starts, and the closest are run to convergence. So far from the winner, a
     criterion in `results_` is an upper bound. A fit with a collapsed component, or one that rests
     on a handful of rows, is excluded.
 

@@ -8,9 +8,7 @@ from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted
 
 from bayesgda.backend.arrays import Array
-from bayesgda.data.labels import (
-    LabelsLike,
-)
+from bayesgda.data.labels import LabelsLike
 from bayesgda.data.tables import TableLike
 from bayesgda.estimators.base import Estimator
 from bayesgda.fitted.model import FittedModel

@@ -17,15 +17,11 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from bayesgda.backend.arrays import Array
-from bayesgda.backend.options import (
-    require_counts,
-)
+from bayesgda.backend.options import require_counts
 from bayesgda.backend.progress import progress_bar
 from bayesgda.backend.random import Seed, new_seed
 from bayesgda.core.structures import parse_structures
-from bayesgda.data.labels import (
-    LabelsLike,
-)
+from bayesgda.data.labels import LabelsLike
 from bayesgda.data.tables import TableLike
 from bayesgda.data.training import Labels, TrainingData
 from bayesgda.estimators.base import Estimator

@@ -99,7 +99,7 @@ def find_flaw(
 
 def _find_spurious(mixture: Mixture, suspects: Array) -> Flaw | None:
     """Look among components with few rows for a very narrow one that lies within another."""
-    pooled = mixture.sigma.scatter().times(mixture.weights).pooled()
+    pooled = mixture.sigma.scatter().total(mixture.weights)
     narrowness = mixture.sigma.largest_ratio(pooled)
     for k in map(int, suspects[narrowness[suspects] > _VERY_NARROW]):
         distances = mixture.density().distances(mixture.means[k][:, None])[:, 0]

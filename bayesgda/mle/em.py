@@ -136,10 +136,8 @@ def _advance(
     """Accept or reject the parameters just tried, choose the next trial, and decide to stop."""
     progress, squarem, aitken = state
     n, gain = seen.moments.counts.sum(), seen.log_likelihood - progress.iterate.log_likelihood
-    is_plain, has_collapsed = (
-        ~jnp.asarray(squarem.is_extrapolated),
-        _has_collapsed(settings, mixture, seen),
-    )
+    is_plain = ~jnp.asarray(squarem.is_extrapolated)
+    has_collapsed = _has_collapsed(settings, mixture, seen)
     is_accepted = ~has_collapsed & (is_plain | (gain >= 0))
     expectations = _expectations(settings, squarem.trial.log_df, seen)
     tried = Iterate(mixture, frame, expectations, seen.log_likelihood, seen.support)

@@ -13,7 +13,6 @@ from bayesgda.core.moments import Moments
 
 DF_RANGE = 1.0, 200.0  # from the Cauchy to what no usual sample can tell from a Gaussian
 _DF_STEPS = 12  # of a fixed-point iteration that gains about a digit each
-_DF_INFORMATION = 0.01  # about what one row says of log df, at df near 10
 
 
 class Expectations(NamedTuple):
@@ -23,7 +22,7 @@ class Expectations(NamedTuple):
     log_df: Array | None
 
     def size(self, at: Moments) -> Array:
-        """Measure a difference of expectations, as the Fisher information `at` a fit would.
+        """Measure a difference of moments, as the Fisher information `at` a fit would.
 
         That is in each component's own units, so no column or component dominates.
         """
@@ -33,10 +32,7 @@ class Expectations(NamedTuple):
         reshaping = (change.scatters - at.scatters.times(growth)).values
         spread = at.layout(reshaping**2).in_units(precisions).over(2 * at.counts)
         size = (change.counts * growth + at.counts * (change.means**2 * precisions).sum(-1)).sum()
-        size += spread.values.sum()
-        if self.log_df is not None:
-            size += _DF_INFORMATION * at.counts.sum() * self.log_df**2
-        return size
+        return size + spread.values.sum()
 
 
 def solve_df(tail: Scalar) -> Array:

@@ -208,11 +208,8 @@ def _padded_starts(problem: Problem, batch: _Batch) -> tuple[Expectations, Frame
     for i, plan in enumerate(plans):
         start, K = plan.start.in_layout(structure.layout), plan.n_components
         frame = plan.frame or Frame.start(structure, start)
-        counts[i, :K], masses[i, :K], scatters[i, :K] = (
-            start.counts,
-            start.masses,
-            start.scatters.values,
-        )
+        counts[i, :K], masses[i, :K] = start.counts, start.masses
+        scatters[i, :K] = start.scatters.values
         means[i, :K], means[i, K:] = start.means, start.means[-1]
         volumes[i, :K], volumes[i, K:] = frame.volumes, frame.volumes[-1]
         if axes is not None:
@@ -226,13 +223,8 @@ def _padded_starts(problem: Problem, batch: _Batch) -> tuple[Expectations, Frame
 def _unpadded(plan: RunPlan, results: em.Progress, i: int) -> Run:
     """Take run `i` out of a stack of results, without its spare slots."""
     iterate, n_iter, status = take(results, i)
-    by_component = (
-        iterate.mixture,
-        iterate.expectations.moments,
-        iterate.support,
-        iterate.frame.volumes,
-    )
-    mixture, moments, support, volumes = take(by_component, slice(plan.n_components))
+    used = slice(plan.n_components)
+    mixture, moments = take((iterate.mixture, iterate.expectations.moments), used)
     return Run(
         structure=plan.structure,
         mixture=mixture,
@@ -240,10 +232,10 @@ def _unpadded(plan: RunPlan, results: em.Progress, i: int) -> Run:
         n_iter=plan.n_iter + int(n_iter),
         converged=bool(status == em.CONVERGED),
         flaw=COLLAPSE if status == em.COLLAPSED else None,
-        support=support,
+        support=iterate.support[used],
         moments=moments,
         log_df=iterate.expectations.log_df,
-        frame=iterate.frame._replace(volumes=volumes),
+        frame=iterate.frame._replace(volumes=iterate.frame.volumes[used]),
     )
 
 

@@ -27,12 +27,12 @@ _ROTA = (
     ("divisive", "standard"),
     ("quantiles", "standard"),
     ("outlying", "standard"),
-    ("kmeans", "sphered"),
+    ("kmeans", "standard"),
     ("random", "standard"),
     ("kmeans", "softened"),
 )
 _REPEATS_ITSELF = "hierarchical", "quantiles", "outlying"  # so later turns are random instead
-_SPHERING = {"sphered": 0.5, "softened": 0.25}  # the power of each principal variance divided out
+_SOFTENING = 0.25  # the power of each principal variance divided out: halfway to sphering
 _LEAST_VARIANCE = 1e-8  # of a principal component of standardised columns, worth scaling up
 _LINKAGE_ROWS = 320  # a tree costs the square of its rows
 _SPLITTABLE = 4  # rows, so that each half may have two
@@ -108,7 +108,8 @@ class Partitioner:
         labels = self.partition(size - 1, 0, "kmeans", rng)
         members = (labels == np.arange(size - 1)[:, None]) * self._weights
         centres = safe_divide(members @ z, members.sum(1, keepdims=True))
-        farthest = z[((z - centres[labels]) ** 2).sum(1).argmax()]
+        distances = ((z - centres[labels]) ** 2).sum(1)
+        farthest = z[distances.argmax()]
         return nearest(z, np.vstack([centres, farthest]))
 
     def _cut_tree(self, view: str, size: int) -> Partition:
@@ -145,7 +146,7 @@ class Partitioner:
             return self._X - self._X.mean(0) if self._use_units else self._views["standard"]
         if name not in self._views:
             variances, axes = self._principal
-            self._views[name] = self._views["standard"] @ (axes / variances ** _SPHERING[name])
+            self._views[name] = self._views["standard"] @ (axes / variances**_SOFTENING)
         return self._views[name]
 
 

@@ -12,8 +12,9 @@ from bayesgda.core.mixture import Mixture
 from bayesgda.mle.acceleration import CYCLE
 
 _MEMORY = 0.8  # an extrapolation hides the slowest direction for a few cycles, so it is remembered
-_MOST_SLOWNESS = 1e4  # a larger estimate is rounding error in a path that has all but stopped
-_TIGHT_TOL = 1e-8  # a run stops between checks only if it would have met this tolerance too
+# A run stops between checks, as one component does after a step, only if it would have met the
+# default tolerance at this slowness.
+_TIGHT_TOL, _VERY_SLOW = 1e-8, 1e4
 _ROUNDING = 1e-16  # of a row's log-density, for each sd that its component lies from the centre
 _HORIZON = 100  # passes over which a run's present pace is projected
 _OPTIMISM = 2  # and by how much that pace may yet quicken
@@ -32,8 +33,7 @@ class Aitken(NamedTuple):
 
     def advance(self, log_likelihood: Scalar, slowness: Scalar) -> Aitken:
         """Return the state after one more cycle."""
-        slowness = jnp.maximum(slowness, _MEMORY * self.slowness)
-        return Aitken(jnp.minimum(slowness, _MOST_SLOWNESS), checkpoint=log_likelihood)
+        return Aitken(jnp.maximum(slowness, _MEMORY * self.slowness), checkpoint=log_likelihood)
 
     def remaining(self, earlier: Aitken, gain: Scalar) -> Array:
         """Estimate the gain to come, as no less than that of the last cycle."""
@@ -48,6 +48,6 @@ class Aitken(NamedTuple):
 
 def stands_still(mixture: Mixture, gain_per_row: Scalar, tol: Scalar) -> Array:
     """Whether a plain step gained too little to matter at any rate, or only rounding error."""
-    negligible = jnp.minimum(tol, _TIGHT_TOL) / _MOST_SLOWNESS
+    negligible = jnp.minimum(tol, _TIGHT_TOL) / _VERY_SLOW
     reach = mixture.weights @ (jnp.abs(mixture.means - mixture.mean) / mixture.sigma.pivots).sum(-1)
     return (tol > 0) & (jnp.abs(gain_per_row) < jnp.maximum(negligible, _ROUNDING * reach))

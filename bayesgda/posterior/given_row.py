@@ -106,7 +106,7 @@ class ExactGivenRow:
         own, d = self.own, self.own.n_features
         bartlett = own.bartlett(rng, size)
         without = diagonal(bartlett) if own.form == "full" else bartlett
-        gained = chi_square(rng, np.full(without.shape, max(own.df_per_row, 1.0)))
+        gained = chi_square(rng, np.full(without.shape, float(max(own.df_per_row, 1))))
         self.pivots = np.stack([without, np.sqrt(without**2 + gained)])[..., None]
         self.log_pivots = np.log(self.pivots).sum(-2) * own.df_per_row
         if own.form == "full":
@@ -145,13 +145,13 @@ class ExactGivenRow:
             v = v.sum(2, keepdims=True)
         growth = 1 + (v**2 if own.form == "diagonal" else _dot(v, v)[..., None, :])
         if own.form == "full":
-            z -= v * (_dot(v, z)[..., None, :] / (growth + np.sqrt(growth)))
+            along_v = _dot(v, z)[..., None, :] / (growth + np.sqrt(growth))
+            z -= v * along_v
             z = self.roots[1].swapaxes(1, 2) @ z
         else:
             without, with_row = self.pivots
-            z *= (with_row if own.shared else np.where(is_chosen, with_row, without)) / np.sqrt(
-                growth
-            )
+            pivots = with_row if own.shared else np.where(is_chosen, with_row, without)
+            z *= pivots / np.sqrt(growth)
         z -= self.noise / np.sqrt(strength + is_chosen)
         return _dot(z, z), np.log(growth).sum(-2) * own.df_per_row
 

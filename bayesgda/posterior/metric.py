@@ -57,7 +57,7 @@ def _independent_groups(hessian: Float[Array, "P P"]) -> list[np.ndarray]:
     sizes = np.bincount(labels)
     n_groups = 1
     if len(labels) >= _ONE_BLOCK:
-        n_groups = min(len(labels) // sizes.max(), n_parts, _MOST_BLOCKS)
+        n_groups = min(len(labels) // int(sizes.max()), n_parts, _MOST_BLOCKS)
     groups = [np.zeros(0, int)] * n_groups
     for part in np.argsort(-sizes, kind="stable"):
         smallest = int(np.argmin([len(group) for group in groups]))

@@ -69,7 +69,8 @@ def default_prior(
 
 def rounding_scatter(steps: Float[Array, " d"], n_rows: float) -> Float[Array, " d"]:
     """Return the scatter under which a spike on a quarter of the rows is as wide as rounding."""
-    return n_rows / 4 * steps**2 / 12
+    rounding_variance = steps**2 / 12
+    return n_rows / 4 * rounding_variance
 
 
 def default_size_prior(most: int) -> Float[Array, " most"]:

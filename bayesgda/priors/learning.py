@@ -70,7 +70,7 @@ def learn(rows: Chunk, moments: Moments, *, shared: bool) -> LearnedPrior:
     recipe, candidates = _weigh(rows, scored, shared), []
     settings = recipe.pooling, recipe.mean_strength, recipe.pseudo_rows, recipe.stretch
     variances = within_variances(moments)
-    for pooling, strength, pseudo_rows, stretch in zip(*settings, strict=True):
+    for pooling, strength, pseudo_rows, stretch in np.column_stack(settings):
         family = _Family(moments, variances, pooling, strength, np.array([pseudo_rows]))
         candidates.append(family.prior(stretch))
     return LearnedPrior(recipe, candidates)

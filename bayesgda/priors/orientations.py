@@ -65,7 +65,7 @@ class Orientations(NamedTuple):
                 a, b = a.sum(0, keepdims=True), b.sum(0, keepdims=True)
             cosines = self.centre.T @ axes
             own, cross = diagonal(cosines), cosines[:, jnp.arange(d), partners]
-            along, across = (own**2 - cross**2) / 2, own * cross
+            along, across = (jnp.square(own) - jnp.square(cross)) / 2, jnp.multiply(own, cross)
             a += self.concentration * (along + along[:, partners])
             b += self.concentration * (across - across[:, partners])
             mode, (height, position) = jnp.arctan2(b, a), uniforms[step]

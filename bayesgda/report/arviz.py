@@ -98,11 +98,8 @@ def _prior_variables(model: FittedModel, chains: Chains, reserved: list[str]) ->
 def _data_groups(
     model: FittedModel, chains: Chains, X: TableLike, y: LabelsLike, sample_weight: ArrayLike | None
 ) -> dict[str, Group]:
-    posterior, classes, values = (
-        model.known_posterior,
-        model.spec.component_class,
-        model.schema.read(X),
-    )
+    posterior, classes = model.known_posterior, model.spec.component_class
+    values = model.schema.read(X)
     n, labels = len(values), model.encode(y, len(values))
     weights = read_counts(sample_weight, n)
     what = "The posterior predictive draws, which fewer rows would shrink,"

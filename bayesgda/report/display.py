@@ -97,7 +97,7 @@ def _estimates(model: FittedModel) -> pd.DataFrame:
     spreads = np.sqrt(model.mixture.variances.min(0))
     rows = [[f"{weight:#.3g}" for weight in model.group_weights]]
     for means, spread in zip(model.group_means.T, spreads, strict=True):
-        rows.append([to_resolution(mean, spread) for mean in means])
+        rows.append([to_resolution(mean, spread) for mean in means.tolist()])
     index = ["weight", *(f"mean {name}" for name in model.schema.feature_names)]
     groups = pd.Index([str(label) for label in model.labels.tolist()], name=_kind_of_group(model))
     return pd.DataFrame(rows, index, groups)

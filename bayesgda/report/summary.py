@@ -32,10 +32,9 @@ def named_parameters(
     rows, columns, entries = layout.convert(mixture.sigma.scatter()).entries()
     entries = np.broadcast_to(entries, (*mixture.weights.shape, len(rows)))
     for k, component in enumerate(components):
-        for place, (i, j) in enumerate(zip(rows, columns, strict=True)):
-            named[f"covariances[{component}, {features[i]}, {features[j]}]"] = entries[
-                ..., k, place
-            ]
+        for place, (i, j) in enumerate(zip(rows.tolist(), columns.tolist(), strict=True)):
+            name = f"covariances[{component}, {features[i]}, {features[j]}]"
+            named[name] = entries[..., k, place]
     if model.spec.df == "auto" and mixture.df is not None:
         named["df"] = mixture.df[..., 0]
     return named

@@ -23,7 +23,7 @@ from bayesgda.mle.enough_rows import RowsNeeded, falls_short
 from bayesgda.mle.leaderboard import CRITERIA, Leaderboard, penalised
 from bayesgda.mle.problem import Problem
 from bayesgda.mle.runs import TOL, Effort, Run, RunPlan, make_runs
-from bayesgda.mle.starts import Partition, merges
+from bayesgda.mle.starts import Partition
 from bayesgda.mle.trials import Trials
 
 
@@ -55,7 +55,7 @@ _ROUNDS = (
 _BETWEEN_ROUNDS = Effort(tol=1e-6)  # for the better half of the leaders, so that ranks are real
 _ON_ALL_ROWS = Effort(max_iter=12, tol=1e-5)  # for every candidate, after racing on a sample
 _FIRST_STARTS, _STARTS_A_ROUND = 2, 3
-_N_RIVALS, _N_NEIGHBOURING = 3, 2  # partitions borrowed from the same size, and from one beside it
+_N_RIVALS, _N_SPLITS = 3, 2  # partitions borrowed from the same size, and from one smaller
 _N_FRONT_RUNNERS = 2  # whose neighbouring sizes stay in the race, as a poor start may hide them
 _N_FINISHED = 3  # candidates that are run to full precision
 
@@ -152,11 +152,7 @@ class Race:
         for rival in self._best_of_size(size)[:_N_RIVALS]:
             yield self._partition_of(rival)
         for smaller in self._best_of_size(size - 1)[:1]:
-            yield from islice(self._trials.splits(self._partition_of(smaller)), _N_NEIGHBOURING)
-        for larger in self._best_of_size(size + 1)[:1]:
-            yield from islice(
-                merges(self._partition_of(larger), self.board.fits[larger].mixture), 2
-            )
+            yield from islice(self._trials.splits(self._partition_of(smaller)), _N_SPLITS)
 
     def _best_of_size(self, size: int) -> list[Candidate]:
         return [candidate for candidate in self.board.ranking() if candidate.size == size]

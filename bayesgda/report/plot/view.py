@@ -97,10 +97,8 @@ def posterior_draws(model: FittedModel, n: int) -> Mixture | None:
 def thin(predictor: Predictor, columns: list[int] | None = None) -> Predictor:
     """Return a predictor quick enough for a grid, with all but `columns` integrated out."""
     stacked = predictor.stacked
-    shares, n = (
-        stacked.weights.sum(1),
-        max(_MOST_COMPONENTS // stacked.n_components, _FEWEST_MIXTURES),
-    )
+    shares = stacked.weights.sum(1)
+    n = max(_MOST_COMPONENTS // stacked.n_components, _FEWEST_MIXTURES)
     if len(shares) > n:
         levels = (np.arange(n) + 0.5) / n
         picks, counts = np.unique(shares.cumsum().searchsorted(levels), return_counts=True)
