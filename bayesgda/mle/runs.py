@@ -222,20 +222,21 @@ def _padded_starts(problem: Problem, batch: _Batch) -> tuple[Expectations, Frame
 
 def _unpadded(plan: RunPlan, results: em.Progress, i: int) -> Run:
     """Take run `i` out of a stack of results, without its spare slots."""
-    iterate, n_iter, status = take(results, i)
-    used = slice(plan.n_components)
+    iterate, n_iter, status = results
+    used = i, slice(plan.n_components)
     mixture, moments = take((iterate.mixture, iterate.expectations.moments), used)
+    log_df, axes = iterate.expectations.log_df, iterate.frame.axes
     return Run(
         structure=plan.structure,
         mixture=mixture,
-        log_likelihood=float(iterate.log_likelihood),
-        n_iter=plan.n_iter + int(n_iter),
-        converged=bool(status == em.CONVERGED),
-        flaw=COLLAPSE if status == em.COLLAPSED else None,
+        log_likelihood=float(iterate.log_likelihood[i]),
+        n_iter=plan.n_iter + int(n_iter[i]),
+        converged=bool(status[i] == em.CONVERGED),
+        flaw=COLLAPSE if status[i] == em.COLLAPSED else None,
         support=iterate.support[used],
         moments=moments,
-        log_df=iterate.expectations.log_df,
-        frame=iterate.frame._replace(volumes=iterate.frame.volumes[used]),
+        log_df=None if log_df is None else log_df[i],
+        frame=Frame(iterate.frame.volumes[used], None if axes is None else axes[i]),
     )
 
 
