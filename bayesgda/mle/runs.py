@@ -222,17 +222,18 @@ def _padded_starts(problem: Problem, batch: _Batch) -> tuple[Expectations, Frame
 
 def _unpadded(plan: RunPlan, results: em.Progress, i: int) -> Run:
     """Take run `i` out of a stack of results, without its spare slots."""
-    iterate, n_iter, status = results
-    used = i, slice(plan.n_components)
+    iterate, used = results.iterate, (i, slice(plan.n_components))
+    outcome = iterate.log_likelihood, results.n_iter, results.status
+    log_likelihood, n_iter, status = take(outcome, i)
     mixture, moments = take((iterate.mixture, iterate.expectations.moments), used)
     log_df, axes = iterate.expectations.log_df, iterate.frame.axes
     return Run(
         structure=plan.structure,
         mixture=mixture,
-        log_likelihood=float(iterate.log_likelihood[i]),
-        n_iter=plan.n_iter + int(n_iter[i]),
-        converged=bool(status[i] == em.CONVERGED),
-        flaw=COLLAPSE if status[i] == em.COLLAPSED else None,
+        log_likelihood=float(log_likelihood),
+        n_iter=plan.n_iter + int(n_iter),
+        converged=bool(status == em.CONVERGED),
+        flaw=COLLAPSE if status == em.COLLAPSED else None,
         support=iterate.support[used],
         moments=moments,
         log_df=None if log_df is None else log_df[i],

@@ -108,10 +108,10 @@ def _shade(scores: Array) -> Array:
     return 1 - 0.27 * lead[..., None] * (1 - tints)
 
 
-def _draw_boundaries(ax: Axes, grid: Array, scores: np.ndarray, **style: Any) -> None:
+def _draw_boundaries(ax: Axes, grid: Array, scores: Array, **style: Any) -> None:
     """Trace where each class's lead in log-probability is zero, which is smooth on any grid."""
     second, first = np.sort(scores, axis=0)[-2:]
-    for own in scores[: 1 if len(scores) == 2 else None]:
+    for own in np.asarray(scores)[: 1 if len(scores) == 2 else None]:
         lead = own - np.where(own == first, second, first)
         if lead.min() < 0 < lead.max():
             ax.contour(grid[..., 0], grid[..., 1], lead, [0], colors=INK, **style)
