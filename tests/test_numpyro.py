@@ -109,8 +109,10 @@ def test_the_example_finds_which_feature_varies_by_site():
     with jax.enable_x64(True):
         mcmc.run(jax.random.key(0), X, y, site, 2)
         draws = jax.tree.map(np.asarray, mcmc.get_samples())
-    varying, steady = draws["between"].mean(0)
-    assert steady < 0.3 < 0.5 < varying < 1.6
+    varying, steady = draws["between"].T
+    realised = np.sqrt(truth[..., 0].var(0, ddof=1).mean())  # five sites need not have an sd of 1
+    assert np.quantile(varying, 0.05) < realised < np.quantile(varying, 0.95)
+    assert steady.mean() < 0.3 < varying.mean()
     errors = (draws["site_means"].mean(0) - truth) / draws["site_means"].std(0)
     assert np.abs(errors).max() < 4
 
