@@ -5,10 +5,13 @@ NumPyro takes seconds to import, so the priors import this inside their `numpyro
 
 from __future__ import annotations
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import gammaincc
 from jaxtyping import Float
 
@@ -35,7 +38,12 @@ class Normal(dist.Distribution):
         return self.loc + self.sigma.colour(noise)[..., 0]
 
     def log_prob(self, value: Float[Array, "*batch K d"]) -> Float[Array, "*batch K"]:
-        z = self.sigma.whiten((value - self.loc)[..., None])[..., 0]
+        gaps, root = (value - self.loc)[..., None], self.sigma.root
+        has_dense_factor_each = root.shape[:-1] == value.shape and self.sigma.sizes is None
+        if has_dense_factor_each:  # then a solve is cheaper than an inverse, above all its gradient
+            z = each_matrix(partial(solve_triangular, lower=True), root, gaps)[..., 0]
+        else:
+            z = self.sigma.whiten(gaps)[..., 0]
         return -((z**2 + LOG_TWO_PI).sum(-1) + self.sigma.log_determinants) / 2
 
 
