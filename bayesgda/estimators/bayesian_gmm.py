@@ -19,7 +19,8 @@ from bayesgda.fitted.clustering import co_clustering
 from bayesgda.fitted.model import FittedModel
 from bayesgda.mle.enough_rows import require_rows
 from bayesgda.posterior.fitting import fit_rows, fit_unknown_size
-from bayesgda.priors.defaults import PriorOption, read_prior, read_size_prior
+from bayesgda.priors.defaults import PriorOption, read_prior
+from bayesgda.priors.mixtures import read_size_prior
 from bayesgda.report.display import size_table
 
 if TYPE_CHECKING:

@@ -14,11 +14,12 @@ from bayesgda.data.columns import Span
 from bayesgda.data.schema import Schema
 from bayesgda.data.statistics import ClassStatistics
 from bayesgda.fitted.model import FittedModel, UnfinishedFit
+from bayesgda.io.sizes import read_size, write_size
 from bayesgda.io.values import Fields
 from bayesgda.mle.estimate import Estimate
 from bayesgda.posterior.diagnostics import Diagnostics
 from bayesgda.posterior.exact import ConjugateMixture
-from bayesgda.posterior.posterior import Posterior, SizePosterior
+from bayesgda.posterior.posterior import Posterior
 from bayesgda.posterior.target import Chains
 
 
@@ -156,13 +157,8 @@ def _write_posterior(posterior: Posterior) -> Fields:
             "n_divergent": checks.n_divergent,
             "separate_modes": checks.separate_modes,
         }
-    if (size := posterior.size) is not None:
-        saved["size"] = {
-            "log_prior": size.log_prior,
-            "n_components": size.n_components,
-            "n_clusters": size.n_clusters,
-            "predictive": size.predictive,
-        }
+    if posterior.size is not None:
+        saved["size"] = write_size(posterior.size)
     return saved
 
 
@@ -177,9 +173,7 @@ def _read_posterior(saved: Fields, spec: Specification, n_features: int) -> Post
             part["r_hat"], part["ess"], part["n_divergent"], part["separate_modes"]
         )
     if part := saved.get("size"):
-        size = SizePosterior(
-            part["log_prior"], part["n_components"], part["n_clusters"], part["predictive"]
-        )
+        size = read_size(part)
         spec = replace(spec, n_subclasses=(len(size.log_prior),))  # the prior allows for them all
     return Posterior(
         method=saved["inference"],

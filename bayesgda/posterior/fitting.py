@@ -23,7 +23,7 @@ from bayesgda.posterior.posterior import Posterior
 from bayesgda.posterior.sampling import SamplerSettings, sample_posterior
 from bayesgda.posterior.starts import as_start, maxima_of_best_sizes, rival_maxima
 from bayesgda.posterior.target import Start, Target
-from bayesgda.priors import defaults
+from bayesgda.priors import defaults, mixtures
 from bayesgda.priors.learning import scored_rows
 from bayesgda.priors.protocol import Prior, PriorModel
 from bayesgda.priors.scales import PriorScales
@@ -85,7 +85,7 @@ def fit_rows(
     find_maxima = rival_maxima if size_is_known else maxima_of_best_sizes
     runs = find_maxima(problem, starting, rng, settings.n_chains)
 
-    floor = defaults.rounding_scatter(problem.steps, data.total_weight) if spec.is_mixture else None
+    floor = mixtures.rounding_scatter(problem.steps, data.total_weight) if spec.is_mixture else None
     scales = PriorScales(spec.structure, runs[0].moments, training.schema.is_kept, floor)
     posterior = _blank_posterior(training, spec, prior, scales, settings, size_is_known)
     prior_model = posterior.candidates.models[0]
@@ -115,7 +115,7 @@ def fit_unknown_size(
     log_size_prior: Float[Array, " most"] | None,
 ) -> Posterior:
     """Fit a mixture of any size. The default prior on that is extended only if it is reached."""
-    options = list(map(defaults.default_size_prior, defaults.SIZE_LIMITS))
+    options = list(map(mixtures.default_size_prior, mixtures.SIZE_LIMITS))
     for log_prior in options if log_size_prior is None else [log_size_prior]:
         shape = spec.structure.layout.shape(training.rows.n_features)
         require_memory("The covariances", len(log_prior), *shape)

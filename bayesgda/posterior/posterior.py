@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool
 
 from bayesgda.backend.arrays import Array
 from bayesgda.backend.trees import evenly_spaced, take
@@ -14,27 +13,13 @@ from bayesgda.core.draws import Draws
 from bayesgda.core.mixture import Mixture
 from bayesgda.posterior.diagnostics import Diagnostics
 from bayesgda.posterior.exact import ConjugateMixture, draw_independently, posterior_mean, ungroup
+from bayesgda.posterior.size_posterior import SizePosterior
 from bayesgda.posterior.target import Chains
 from bayesgda.priors.conjugate import Conjugate
 from bayesgda.priors.protocol import Candidates, Prior
 
 N_AVERAGED = 1000  # draws behind a sampled fit's predictions
 _OFTEN = 0.05  # of a chain's draws
-_AT_THE_LIMIT = 0.02  # of the posterior of K, past which cutting its prior off there matters
-
-
-class SizePosterior(NamedTuple):
-    """What is known of the number of components, where it was sampled."""
-
-    log_prior: Float[Array, " most"]  # of 1, 2, ... components
-    n_components: Int[Array, "chain draw"]
-    n_clusters: Int[Array, "chain draw"]  # the components that rows occupy
-    predictive: Mixture  # a stack that averages over all their numbers
-
-    @property
-    def reaches_limit(self) -> bool:
-        """Whether the posterior presses against the largest number that the prior allows."""
-        return bool((self.n_components == len(self.log_prior)).mean() > _AT_THE_LIMIT)
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,8 +16,9 @@ from bayesgda.posterior import gibbs
 from bayesgda.posterior.diagnostics import Diagnostics, diagnose
 from bayesgda.posterior.exact import ConjugateMixture
 from bayesgda.posterior.naming import name_components
-from bayesgda.posterior.posterior import N_AVERAGED, Posterior, SizePosterior, average
+from bayesgda.posterior.posterior import N_AVERAGED, Posterior, average
 from bayesgda.posterior.relabel import relabel, reorder
+from bayesgda.posterior.size_posterior import SizePosterior
 from bayesgda.posterior.target import Chains, Start, Target, n_cells, require_draws
 
 _WARMUP = 500

@@ -8,7 +8,8 @@ import numpy as np
 
 from bayesgda.fitted.model import FittedModel
 from bayesgda.mle.estimate import Estimate
-from bayesgda.posterior.posterior import Posterior, SizePosterior
+from bayesgda.posterior.posterior import Posterior
+from bayesgda.posterior.size_posterior import SizePosterior
 from bayesgda.report.page import MOST_COLUMNS, Page, counted, title, to_resolution
 
 if TYPE_CHECKING:
