@@ -18,6 +18,7 @@ from bayesgda.core.e_step import EStep, e_step
 from bayesgda.core.m_step import Frame, Rule, m_step
 from bayesgda.core.mixture import Mixture
 from bayesgda.core.rows import Rows
+from bayesgda.core.scatter import Scatter
 from bayesgda.mle.acceleration import CYCLE, Squarem
 from bayesgda.mle.expectations import Expectations, solve_df
 from bayesgda.mle.shrinkage import Shrinkage
@@ -36,7 +37,7 @@ class Settings(NamedTuple):
     floor
         A conditional variance below this ends the run as collapsed.
     pseudo_row
-        The variances of one more row in each component, or zeros for none.
+        The covariance of one more row in each component, or zeros for none.
     tol
         The gain in log-likelihood, per unit of weight, that is not worth waiting for.
     extrapolate_below
@@ -50,7 +51,7 @@ class Settings(NamedTuple):
     frame: Frame
     component_class: Int[Array, " K"]
     floor: Float[Array, " d"]
-    pseudo_row: Float[Array, " d"]
+    pseudo_row: Scatter
     shrinkage: Shrinkage | None
     estimates_df: Flag
     max_iter: Scalar
@@ -108,9 +109,9 @@ def _maximise(settings: Settings, state: _LoopState) -> tuple[Mixture, Frame]:
     """Take the M-step from the trial expectations."""
     moments, log_df = state.squarem.trial
     weights = moments.counts / moments.counts.sum()
-    moments = moments.steadied(
-        settings.pseudo_row, (moments.counts > 0) * settings.pseudo_row.any()
-    )
+    added = (moments.counts > 0) * settings.pseudo_row.values.any()
+    scatters = moments.scatters + settings.pseudo_row.times(added)
+    moments = moments._replace(counts=moments.counts + added, scatters=scatters)
     if settings.shrinkage is not None:
         moments = settings.shrinkage.apply(moments)
     sigma, frame = m_step(settings.rule, moments, state.progress.iterate.frame)

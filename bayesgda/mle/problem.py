@@ -24,6 +24,8 @@ from bayesgda.core.specification import Specification
 from bayesgda.data.chunk import Chunk
 from bayesgda.data.dataset import Dataset, class_totals
 from bayesgda.mle.collapse import Floors, resolution
+from bayesgda.mle.fences import fenced
+from bayesgda.mle.pooling import pooled_covariance
 from bayesgda.mle.shrinkage import Shrinkage
 
 SLOTS = 4, 9, 16, 32  # numbers of components that have a program; 9 is a default search's most
@@ -58,7 +60,7 @@ class Problem:
     n_subclasses: tuple[int, ...] | None = None
     df: float | str | None = None
     shrinkage: Shrinkage | None = None
-    pseudo_row: Float[Array, " d"] | None = None
+    pseudo_row: Scatter | None = None
     slots: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
@@ -135,14 +137,21 @@ class Problem:
         """Return the class of each component."""
         return np.arange(self.n_classes).repeat(self.n_subclasses or n_components)
 
+    def start_rows(self, groups: Int[Array, " n"]) -> Chunk:
+        """Return the sample as starts see it, given a group for each row."""
+        return self.sample if self.df is None else fenced(self.sample, groups)
+
     def start(self, partition: Int[Array, " n"], n_components: int) -> Moments:
-        """Summarise a partition of the sample, steadying small groups with the pooled variances."""
-        moments = self.sample.moments(partition, n_components, self.layout)
+        """Summarise a partition of the sample, steadying small groups with the pooled spread."""
+        moments = self.start_rows(partition).moments(partition, n_components, self.layout)
         sizes = class_totals(partition, n_components)
         amount = np.minimum(1, (self.data.n_features / (sizes + 1)) ** 2)
         variances = np.maximum(moments.within(), 2 * self.floors.marginal)
-        target = moments.counts[:, None] * variances
-        return moments._replace(scatters=moments.scatters.towards(target, amount))
+        target = self.layout.of_diagonal(variances[None])
+        if self.pseudo_row is not None:
+            target = pooled_covariance(moments, variances)
+        change = target.times(moments.counts) - moments.scatters
+        return moments._replace(scatters=moments.scatters + change.times(amount))
 
     # The rows, where EM reads them
 

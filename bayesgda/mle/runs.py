@@ -17,6 +17,7 @@ from bayesgda.core.m_step import Frame, Rule
 from bayesgda.core.mixture import Mixture
 from bayesgda.core.moments import Moments
 from bayesgda.core.rows import Rows
+from bayesgda.core.scatter import Scatter
 from bayesgda.core.structures import Structure
 from bayesgda.mle import em
 from bayesgda.mle.collapse import COLLAPSE, Flaw, explain_collapse, find_flaw
@@ -151,7 +152,9 @@ def _run_batch(
     results = em.run_batch(rows, settings, np.int64(len(plans)))
     runs = [_unpadded(plan, results, i) for i, plan in enumerate(plans)]
     if is_sample:
-        runs = [_scaled_up(problem, run, settings.pseudo_row[i]) for i, run in enumerate(runs)]
+        runs = [
+            _scaled_up(problem, run, take(settings.pseudo_row, i)) for i, run in enumerate(runs)
+        ]
     return [_judged(problem, plan, run) for plan, run in zip(plans, runs, strict=True)]
 
 
@@ -166,11 +169,13 @@ def _settings(problem: Problem, batch: _Batch, is_sample: bool) -> em.Settings:
     """Stack plans for one program, repeating the last to fill the batch."""
     plans, capacity = list(batch.plans.values()), batch.capacity
     start, frame = _padded_starts(problem, batch)
-    pseudo_row, floor = np.zeros((2, capacity, problem.data.n_features))
+    layout, d = plans[0].structure.layout, problem.data.n_features
+    pseudo_row, floor = np.zeros((capacity, 1, *layout.shape(d))), np.zeros((capacity, d))
     if problem.pseudo_row is not None:
-        pseudo_row[:] = problem.pseudo_row
+        pseudo_row[:] = layout.convert(problem.pseudo_row).values
     elif is_sample:  # in which a sound cluster may have too few rows
-        pseudo_row[: len(plans)] = [plan.start.within() for plan in plans]
+        variances = np.array([plan.start.within() for plan in plans])
+        pseudo_row[: len(plans), 0] = layout.of_diagonal(variances).values
     else:
         floor[:] = problem.floors.conditional
     flags = np.zeros((capacity, 3), bool)
@@ -184,7 +189,7 @@ def _settings(problem: Problem, batch: _Batch, is_sample: bool) -> em.Settings:
         frame=frame,
         component_class=problem.component_class(batch.n_slots)[components],
         floor=floor,
-        pseudo_row=pseudo_row,
+        pseudo_row=layout(pseudo_row),
         shrinkage=take(problem.shrinkage, components),
         estimates_df=np.full(capacity, problem.df == "auto"),
         max_iter=np.array([plan.effort.max_iter for plan in plans], np.int64),
@@ -241,11 +246,10 @@ def _unpadded(plan: RunPlan, results: em.Progress, i: int) -> Run:
     )
 
 
-def _scaled_up(problem: Problem, run: Run, pseudo_row: Float[Array, " d"]) -> Run:
+def _scaled_up(problem: Problem, run: Run, pseudo_row: Scatter) -> Run:
     """Make a run on the sample stand for all rows, and keep its moments as steady as it was."""
-    steadied = run.moments.steadied(pseudo_row)
     return run._replace(
-        moments=run.moments._replace(scatters=steadied.scatters),
+        moments=run.moments._replace(scatters=run.moments.scatters + pseudo_row),
         support=run.support * problem.data.n_rows / len(problem.sample.X),
     )
 

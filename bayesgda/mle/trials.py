@@ -30,7 +30,8 @@ class Trials:
 
     @cached_property
     def _partitioner(self) -> Partitioner | ClassPartitioner:
-        sample, n_subclasses = self.problem.sample, self.problem.n_subclasses
+        sample = self.problem.start_rows(self.problem.sample.classes)
+        n_subclasses = self.problem.n_subclasses
         if n_subclasses is None:
             return Partitioner(sample, self._use_units)
         return ClassPartitioner(sample, n_subclasses, self._use_units)

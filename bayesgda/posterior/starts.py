@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import numpy as np
 
-from bayesgda.core.scatter import DiagonalScatter
 from bayesgda.core.specification import Specification
 from bayesgda.mle.leaderboard import Leaderboard, penalised
 from bayesgda.mle.multistart import RIVAL_MARGIN, MultiStart
 from bayesgda.mle.problem import SLOTS, Problem
 from bayesgda.mle.runs import Effort, Run
 from bayesgda.mle.trials import Trials
+from bayesgda.posterior.pseudo_row import guess_pseudo_row, narrow_pseudo_row
 from bayesgda.posterior.target import Start
-from bayesgda.priors.scales import within_variances
 
 _ROUGH = Effort(tol=1e-6)  # a chain soon forgets where it began
-_N_PARTITIONS = 4  # of different kinds, the tightest of which gives the pseudo-row's variances
+_N_PARTITIONS = 4  # of different kinds, the tightest of which is a first guess at the pseudo-row
 _SIZES = (*range(1, 10), 12, 16, 24, 32)  # tried when the number of components is unknown
 
 
@@ -25,6 +24,8 @@ def rival_maxima(
     """Return the best maximum, and any others that are nearly as high."""
     _add_pseudo_row(problem, spec.n_components, rng)
     runs = _search(problem, spec, spec.n_components, rng, n_chains)
+    if narrow_pseudo_row(problem, runs[0], _ROUGH):
+        runs = _search(problem, spec, spec.n_components, rng, n_chains)
     (soundness, _), least = runs[0].rank(), runs[0].log_likelihood - RIVAL_MARGIN
     return [run for run in runs if run.rank()[0] == soundness and run.log_likelihood > least]
 
@@ -36,6 +37,15 @@ def maxima_of_best_sizes(
     sizes = [size for size in _SIZES if size <= min(spec.n_components, len(problem.sample.X))]
     problem.slots = SLOTS[1:]  # one program serves the first nine
     _add_pseudo_row(problem, sizes[-1], rng)
+    runs = _best_sizes(problem, spec, sizes, rng, n_chains)
+    if narrow_pseudo_row(problem, runs[0], _ROUGH):
+        runs = _best_sizes(problem, spec, sizes, rng, n_chains)
+    return runs
+
+
+def _best_sizes(
+    problem: Problem, spec: Specification, sizes: list[int], rng: np.random.Generator, n_chains: int
+) -> list[Run]:
     board: Leaderboard[int, Run] = Leaderboard()
     for size in sizes:
         for run in _search(problem, spec, size, rng, n_chains)[:1]:
@@ -63,9 +73,7 @@ def as_start(run: Run, n_components: int) -> Start:
 def _add_pseudo_row(problem: Problem, size: int, rng: np.random.Generator) -> None:
     """Have EM add one row to each component, so that an estimate always exists."""
     partitions = Trials(problem, [], rng).fresh(size, range(_N_PARTITIONS))
-    moments = [problem.sample.moments(labels, size, DiagonalScatter) for labels in partitions]
-    variances = np.min(list(map(within_variances, moments)), axis=0)
-    problem.pseudo_row = np.maximum(variances, problem.floors.marginal)
+    guess_pseudo_row(problem, partitions, size)
 
 
 def _search(

@@ -1,0 +1,27 @@
+"""Keep wild cells from deciding where EM starts, when Student-t components will discount them."""
+
+from __future__ import annotations
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from bayesgda.backend.arrays import Array
+from bayesgda.data.chunk import Chunk
+
+_TAIL = 0.05  # of a column's cells at each end, which are not its bulk
+
+
+def fenced(rows: Chunk, groups: Int[Array, " n"]) -> Chunk:
+    """Pull in each cell that lies further from its group's bulk than that is wide."""
+    X = np.array(rows.X)
+    for group in np.unique(groups):
+        X[groups == group] = _clipped(X[groups == group])
+    return rows._replace(X=X)
+
+
+def _clipped(X: Float[np.ndarray, "n d"]) -> Float[np.ndarray, "n d"]:
+    ordered, last = np.sort(X, axis=0), (~np.isnan(X)).sum(0) - 1
+    n_outside = np.minimum(np.ceil(_TAIL * last).astype(int), (last - 1) // 2).clip(0)
+    low, high = np.take_along_axis(ordered, np.stack([n_outside, last - n_outside]), axis=0)
+    width = np.where(high > low, high - low, np.inf)
+    return np.clip(X, low - width, high + width)
