@@ -18,8 +18,12 @@ from bayesgda.data.tables import TableLike
 from bayesgda.data.training import Labels, TrainingData
 from bayesgda.estimators.discriminant import GDA
 from bayesgda.estimators.search import ModelSearch
+from bayesgda.report.page import Page
 from bayesgda.selection.classifiers import ClassifierSearch, SharedOptions
 from bayesgda.selection.folds import read_folds
+from bayesgda.selection.guard import read_splits
+
+_PARAMETERS = "covariance_type", "n_subclasses"
 
 
 class GDASearch(ModelSearch):
@@ -34,11 +38,16 @@ class GDASearch(ModelSearch):
     covariance_types : str or iterable of str, default all 14
     n_subclasses : int, iterable of int, or a dict from class to either, default 1
         The numbers from which each class chooses its own, such as ``range(1, 4)``.
-    criterion : {"bic", "cv"}, default "bic"
-        The BIC of x and y jointly, or the cross-validated mean of ``-log p(y | x)``. Lower is
-        better. The BIC counts parameters as if there were no `shrinkage`.
+    criterion : {"auto", "bic", "cv"}, default "auto"
+        "bic" is the BIC of x and y jointly, which counts parameters as if there were no
+        `shrinkage`. "cv" is the log-loss, the cross-validated mean of ``-log p(y | x)``. Lower is
+        better. "auto" ranks by BIC, but passes over a candidate whose log-loss exceeds LDA's by
+        more than 0.05, or that cannot be fitted in a fold. If LDA has no fit, no candidate comes
+        that near it, or all are diagonal, the candidate of lowest log-loss takes its place.
     cv : int, splitter or iterable of (train, test) rows, default 5
         A number gives fixed, shuffled, stratified folds. Unlabelled rows are never scored.
+        Under "auto", a number keeps copies of a row in one fold unless they are a large share of
+        the table, and scores only about 5,000 rows of a long one.
     shrinkage, class_prior, df, unlabeled, random_state
         As in `GDA`.
 
@@ -50,11 +59,13 @@ class GDASearch(ModelSearch):
         ``covariance_type`` and ``n_subclasses``: one number if the classes agree, and otherwise a
         tuple in the order of `classes_`.
     best_score_ : float
-        The winner's criterion.
+        The winner's criterion; under "auto", its BIC.
     results_ : pandas.DataFrame
         One row a candidate, best first: the two parameters, ``bic``, ``log_likelihood``,
         ``n_parameters``, ``converged``, and ``excluded`` with any reason. Cross-validation adds
-        ``cv`` and ``error_rate``.
+        ``cv`` and ``error_rate``. Under "auto" the winner comes first and the rest by BIC; only
+        the winner and those of lower BIC have a ``cv``, and ``passed_over`` says why these lost.
+        A hopeless candidate is dropped early, so its ``cv`` may be of the first folds only.
 
     Examples
     --------
@@ -68,7 +79,7 @@ class GDASearch(ModelSearch):
         self,
         covariance_types: str | Iterable[str] | None = None,
         n_subclasses: int | Iterable[int] | Mapping[Any, int | Iterable[int]] = 1,
-        criterion: str = "bic",
+        criterion: str = "auto",
         cv: Any = 5,
         *,
         shrinkage: float | str | None = None,
@@ -101,7 +112,7 @@ class GDASearch(ModelSearch):
         return self._best.decision_function(X)
 
     def _fit(self, X: TableLike, y: LabelsLike, sample_weight: ArrayLike | None) -> None:
-        criterion = require_choice(self.criterion, "criterion", ("bic", "cv"))
+        criterion = require_choice(self.criterion, "criterion", ("auto", "bic", "cv"))
         training = TrainingData.read(GDA.__name__, X, Labels(y, self.unlabeled), sample_weight)
         schema = training.schema
         options = SharedOptions(
@@ -113,7 +124,8 @@ class GDASearch(ModelSearch):
         names = parse_structures(self.covariance_types, schema.n_columns, schema.n_features)
         choices = self._subclass_choices(schema.class_names)
         folds = read_folds(self.cv, training) if criterion == "cv" else []
-        result = ClassifierSearch(training, names, options, folds).run(choices)
+        splits = read_splits(self.cv, training) if criterion == "auto" else None
+        result = ClassifierSearch(training, names, options, folds, splits).run(choices)
         winner = GDA(
             shrinkage=self.shrinkage,
             class_prior=self.class_prior,
@@ -121,7 +133,22 @@ class GDASearch(ModelSearch):
             unlabeled=self.unlabeled,
             random_state=options.seed,
         )
-        self._adopt(result, winner, criterion, ("covariance_type", "n_subclasses"))
+        self._adopt(result, winner, "cv" if criterion == "cv" else "bic", _PARAMETERS)
+
+    def _page(self) -> Page | None:
+        page = super()._page()
+        if page is None or "passed_over" not in self.results_:
+            return page
+        passed = self.results_.dropna(subset="passed_over")
+        if passed.empty:
+            return page
+        table = passed[list(_PARAMETERS)].assign(bic=passed.bic.map("{:,.1f}".format))
+        table["reason"] = [reason.partition(". ")[0].rstrip(".") for reason in passed.passed_over]
+        chosen = f"{page.facts['Chosen']}; {len(passed)} passed over"
+        caption = f"Passed over, though the winner's BIC is {self.best_score_:,.1f}"
+        return page._replace(
+            facts=page.facts | {"Chosen": chosen}, tables={caption: table} | page.tables
+        )
 
     def _seed(self) -> int:
         """Return one seed for all the fits, so that none depends on those before it."""

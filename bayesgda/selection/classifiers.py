@@ -20,6 +20,7 @@ from bayesgda.mle.classifier import fit_classifier
 from bayesgda.mle.enough_rows import RowsNeeded, falls_short
 from bayesgda.mle.leaderboard import Leaderboard, penalised
 from bayesgda.selection.folds import Fold
+from bayesgda.selection.guard import Guard, Split, Verdict
 from bayesgda.selection.mixtures import SearchResult
 
 _N_LEADERS = 4  # structures for which the classes' counts are varied one by one
@@ -43,7 +44,10 @@ class SharedOptions(NamedTuple):
 
 
 class ClassifierSearch:
-    """Candidates, each fitted once and scored by BIC or, given `folds`, by cross-validation."""
+    """Candidates, each fitted once and scored by BIC or, given `folds`, by cross-validation.
+
+    Given `guard_splits`, the winner is the first by BIC that the `Guard` does not pass over.
+    """
 
     def __init__(
         self,
@@ -51,8 +55,10 @@ class ClassifierSearch:
         names: dict[Structure, str],
         options: SharedOptions,
         folds: list[Fold],
+        guard_splits: list[Split] | None = None,
     ) -> None:
         self.training, self.names, self.options, self.folds = training, names, options, folds
+        self.guard_splits = guard_splits
         self._board: Leaderboard[Candidate, FittedModel] = Leaderboard(_DECIMALS)
         self._records: dict[Candidate, dict[str, Any]] = {}
 
@@ -94,8 +100,28 @@ class ClassifierSearch:
             name = self.names[candidate.structure]
             raise DegenerateFitError(f"Every candidate was excluded, {name} as follows. {reason}")
         order = sorted(self._records, key=self._board.cost)
-        records = [self._records[c] | {"excluded": self._board.excluded.get(c)} for c in order]
-        return SearchResult(records, self._board.fits[order[0]])
+        records = {c: self._records[c] | {"excluded": self._board.excluded.get(c)} for c in order}
+        best = order[0]
+        if self.guard_splits is not None:
+            verdicts = self._review(
+                [c for c in order if c in self._board.scores], self.guard_splits
+            )
+            best = next(reversed(verdicts), best)
+            for candidate, record in records.items():
+                loss, error_rate, objection = verdicts.get(candidate, Verdict())
+                record |= {"cv": loss, "error_rate": error_rate, "passed_over": objection}
+        return SearchResult([records.pop(best), *records.values()], self._board.fits[best])
+
+    def _review(self, ranking: list[Candidate], splits: list[Split]) -> dict[Candidate, Verdict]:
+        """Return the guard's verdicts on the candidates down to the winner."""
+        n_classes, d = len(self.training.schema.class_names), self.training.rows.n_features
+        lda = self._specification(Candidate(Structure.parse("EEE", d), (1,) * n_classes))
+        verdicts = Guard(splits, self._fit, lda).review(list(map(self._specification, ranking)))
+        return dict(zip(ranking, verdicts, strict=False))
+
+    def _specification(self, candidate: Candidate) -> Specification:
+        structure, counts = candidate
+        return Specification(structure, counts, self.options.df, self.options.shrinkage)
 
     def _cost(self, candidate: Candidate) -> float:
         if candidate not in self._board:
@@ -105,7 +131,7 @@ class ClassifierSearch:
     def _evaluate(self, candidate: Candidate) -> None:
         """Enter a candidate on the board, and write its row of the table."""
         structure, counts = candidate
-        spec = Specification(structure, counts, self.options.df, self.options.shrinkage)
+        spec = self._specification(candidate)
         n_parameters = spec.n_parameters(self.training.rows.n_features)
         record: dict[str, Any] = {
             "covariance_type": self.names[structure],
