@@ -11,6 +11,8 @@ from scipy.special import betaln
 
 from bayesgda.backend.arrays import Array
 from bayesgda.backend.options import require_count
+from bayesgda.core.covariance import Covariance
+from bayesgda.core.scatter import DenseScatter
 from bayesgda.core.specification import Specification
 from bayesgda.priors.normal_inverse_wishart import NormalInverseWishart
 from bayesgda.priors.protocol import Prior
@@ -21,15 +23,34 @@ SIZE_LIMITS = 10, 20, 40  # every allowed component costs time, so these are tri
 # For a given number of components. Vaguer choices leave real ones empty, and stronger ones
 # penalise small, distant clusters.
 _MIXTURE_STRENGTH, _MIXTURE_CONCENTRATION = 0.2, 2.0
+_SCALE_STEPS = 20  # of EM; a few suffice unless clusters have hardly more rows than features
 
 
 def mixture_prior(spec: Specification, scales: PriorScales, size_is_known: bool) -> Prior:
     """Return the default for clusters or subclasses, not yet filled in."""
     kind = NormalInverseWishart if spec.structure.is_conjugate else StructuredPrior
     if not size_is_known:
+        if spec.structure.code == "VVV":
+            return NormalInverseWishart(scale=_likeliest_scale(scales))
         return kind()
     strength = _MIXTURE_STRENGTH * scales.tightness
     return kind(mean_strength=strength, concentration=_MIXTURE_CONCENTRATION)
+
+
+def _likeliest_scale(scales: PriorScales) -> Float[Array, "d d"]:
+    """Return the inverse-Wishart scale under which the first fit's clusters are most probable.
+
+    That is ``df`` times the harmonic mean of their covariances, which EM finds; each counts by its
+    rows. The pooled covariance itself would have the prior expect precisions ``df`` times too
+    high, so that any few rows, which always lie near a plane, would pass for a cluster.
+    """
+    df, counts, scale = scales.n_features + 2, scales.moments.counts, scales.floored(n_rows=1)
+    scatters = scales.moments.scatters.matrices + scale  # with one row more, none is singular
+    for _ in range(_SCALE_STEPS):
+        precisions = Covariance.of(DenseScatter(scale + scatters)).precision()
+        average = precisions.total((1 + counts / df) * counts / counts.sum())
+        scale = Covariance.of(average).precision().matrices[0]
+    return scale + np.diag(scales.rounding_scatter)
 
 
 def rounding_scatter(steps: Float[Array, " d"], n_rows: float) -> Float[Array, " d"]:

@@ -44,6 +44,7 @@ class NormalInverseWishart(Prior):
     df : float, default d + 2
         Above d - 1.
     scale : float or array-like of shape (d,) or (d, d), default the pooled variances
+        For clusters or subclasses under EEE or VVV, the default is the whole pooled covariance.
     concentration : float, default 1
         Of the weights' Dirichlet prior.
     """
@@ -75,7 +76,7 @@ class NormalInverseWishart(Prior):
 
     def _filled_scale(self, scales: PriorScales) -> Array:
         """Return matrices or, where a diagonal structure was given none, only variances."""
-        scale = given(self.scale, scales.variances + scales.rounding_scatter)
+        scale = given(self.scale, scales.floored(n_rows=1))
         if np.ndim(scale) < 2:
             variances = positive(scales.by_feature(scale, "scale"), "scale")
             return variances if scales.structure.is_diagonal else embed(variances)

@@ -12,6 +12,7 @@ from bayesgda.backend.arrays import Array
 from bayesgda.core.moments import Moments
 from bayesgda.core.scatter import DenseScatter
 from bayesgda.core.structures import Structure
+from bayesgda.mle.pooling import pooled_covariance
 
 T = TypeVar("T")
 
@@ -65,20 +66,45 @@ class PriorScales(NamedTuple):
 
     @property
     def covariance(self) -> Float[Array, "d d"]:
-        """The pooled covariance, with one uncorrelated row added to keep it invertible."""
+        """The pooled covariance within components, which is always invertible."""
         moments = self.moments.in_layout(DenseScatter, pooled=True)
-        steadied = moments.steadied(self.variances, 1 / len(moments.counts))
-        return steadied.scatters.matrices[0] / steadied.counts.sum()
+        return pooled_covariance(moments, self.variances).matrices[0]
+
+    @property
+    def needs_correlations(self) -> bool:
+        """Whether defaults must follow the correlations, as a mixture's do if it models them.
+
+        Labels keep classes apart, but a scale that is too wide in some direction merges clusters.
+        """
+        return self.floor is not None and not self.structure.is_diagonal
+
+    @property
+    def spread(self) -> Array:
+        """The `covariance` if `needs_correlations`, and otherwise the `variances`."""
+        return self.covariance if self.needs_correlations else self.variances
 
     @property
     def tightness(self) -> float:
-        """The least share of a column's variance that lies within components."""
-        return float((self.variances / self.total_variances).min())
+        """The least share of a column's variance that lies within components.
+
+        If `needs_correlations`, it is the least for any combination of the columns.
+        """
+        if not self.needs_correlations:
+            return float((self.variances / self.total_variances).min())
+        moments = self.moments
+        gaps = (moments.means - self.mean).T * np.sqrt(moments.masses / moments.counts.sum())
+        whitened = np.linalg.solve(np.linalg.cholesky(self.covariance), gaps)
+        return float(1 / (1 + np.linalg.norm(whitened, 2) ** 2))
 
     @property
     def mean_strength(self) -> float:
         """A belief in the overall mean that is weak enough to cover the data."""
         return min(_VAGUE_STRENGTH, _COVERING_STRENGTH * self.tightness)
+
+    def floored(self, n_rows: float) -> Array:
+        """Return the scatter of `n_rows` rows with this `spread`, plus the `rounding_scatter`."""
+        rounding = self.rounding_scatter
+        return n_rows * self.spread + (np.diag(rounding) if self.needs_correlations else rounding)
 
     def by_feature(self, value: ArrayLike, name: str, n_axes: int = 1) -> Array:
         """Narrow the last `n_axes` axes, given for all columns or the kept ones, to the kept."""

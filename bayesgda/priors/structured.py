@@ -14,7 +14,12 @@ from bayesgda.backend.arrays import Array, diagonal, namespace
 from bayesgda.backend.linalg import cholesky
 from bayesgda.backend.random import Stream, chi_square
 from bayesgda.backend.trees import choose_each, static, take
-from bayesgda.core.covariance import Covariance, DenseCovariance, DiagonalCovariance
+from bayesgda.core.covariance import (
+    Covariance,
+    DenseCovariance,
+    DiagonalCovariance,
+    require_positive_definite,
+)
 from bayesgda.core.mixture import Mixture
 from bayesgda.core.moments import Moments
 from bayesgda.core.scatter import DenseScatter, DiagonalScatter, Scatter
@@ -27,7 +32,7 @@ from bayesgda.priors.protocol import Prior, PriorModel, Sites, are_alike, sample
 from bayesgda.priors.scales import PriorScales, given, not_given, positive
 
 _ORTHONORMAL = 1e-6  # how far from it the axes that a user typed may be
-_MIXTURE_FLOOR = 0.25  # rows' worth of the pooled variances: a free shape alone allows a needle
+_MIXTURE_FLOOR = 0.25  # rows' worth of the pooled spread: a free shape alone allows a needle
 
 
 @saved_as("volume")
@@ -93,9 +98,10 @@ class StructuredPrior(Prior):
     orientation : OrientationPrior
     mean, mean_strength, concentration
         As in `NormalInverseWishart`.
-    floor : float or array-like of shape (d,), default 0 for classifiers
-        Multiplies the density by ``exp(-sum_k tr(diag(floor) Sigma_k^-1) / 2)``, which bars
-        vanishing variances. For mixtures the default follows the data's resolution.
+    floor : float or array-like of shape (d,) or (d, d), default 0 for classifiers
+        A matrix, or its diagonal. Multiplies the density by
+        ``exp(-sum_k tr(floor Sigma_k^-1) / 2)``, which bars vanishing variances. For mixtures the
+        default follows the pooled covariance and the data's resolution.
     """
 
     volume: VolumePrior = VolumePrior()
@@ -114,9 +120,7 @@ class StructuredPrior(Prior):
 
     def fill(self, scales: PriorScales) -> StructuredPrior:
         axes, spreads, volume = self._pooled_geometry(scales)
-        floor = scales.rounding_scatter
-        if scales.floor is not None:
-            floor = floor + _MIXTURE_FLOOR * scales.variances
+        floor = given(self.floor, 0.0 if scales.floor is None else scales.floored(_MIXTURE_FLOOR))
         shape_scale = scales.by_feature(given(self.shape.scale, spreads), "shape scale")
         return replace(
             self,
@@ -125,7 +129,7 @@ class StructuredPrior(Prior):
             orientation=replace(self.orientation, axes=axes),
             mean=scales.by_feature(given(self.mean, scales.mean), "mean"),
             mean_strength=given(self.mean_strength, scales.mean_strength),
-            floor=scales.by_feature(given(self.floor, floor), "floor"),
+            floor=scales.by_feature(floor, "floor", n_axes=2 if np.ndim(floor) > 1 else 1),
         )
 
     def _pooled_geometry(self, scales: PriorScales) -> tuple[Array | None, Array, float]:
@@ -166,9 +170,20 @@ class StructuredPrior(Prior):
             shape_df=positive(self.shape.df, "shape df"),
             shape_scale=shape_scale,
             orientations=orientations,
-            floor=positive(self.floor, "floor", or_zero=True),
+            floor=structure.layout.convert(_read_floor(self.floor)),
             structure=structure,
         )
+
+
+def _read_floor(floor: ArrayLike | None) -> Scatter:
+    """Return it as a stack of one matrix."""
+    values = np.asarray(floor, dtype=float)
+    if values.ndim < 2:
+        return DiagonalScatter(positive(values, "floor", or_zero=True)[None])
+    if values.ndim > 2:
+        raise ValueError(f"The prior's floor must be one matrix; got shape {values.shape}.")
+    require_positive_definite(values[None], "The prior's floor")
+    return DenseScatter(values[None])
 
 
 def _principal_axes(covariance: Float[Array, "d d"]) -> tuple[Array, Array]:
@@ -195,7 +210,7 @@ class StructuredModel(PriorModel):
     shape_df: Float[Array, ""]
     shape_scale: Scatter  # one matrix, which is dense where the axes are implicit
     orientations: Orientations | None  # where the axes are variables of their own
-    floor: Float[Array, " d"]
+    floor: Scatter  # one matrix
     structure: Structure = static()
 
     has_gibbs_step = True
@@ -207,6 +222,11 @@ class StructuredModel(PriorModel):
     @property
     def layout(self) -> type[Scatter]:
         return self.structure.layout
+
+    @property
+    def n_features(self) -> int:
+        """d."""
+        return self.location.mean.shape[-1]
 
     def numpyro_model(self) -> Mixture:
         import numpyro
@@ -230,14 +250,16 @@ class StructuredModel(PriorModel):
         if self.orientations is not None:
             sites["axes"] = self.orientations.numpyro_model()
         sigma = self.covariance(sites)
-        traces = sigma.relative_trace(self.layout.of_diagonal(self.floor))
+        traces = sigma.relative_trace(self.floor)
         numpyro.factor("floor", -sigma.repeats * traces.sum() / 2)
         return Mixture.of(weights, sample_means(self.location, sigma), sigma)
 
     def gibbs_step(self, sites: Sites, moments: Moments, rng: Stream) -> tuple[Sites, Conjugate]:
         """Draw orientations, shapes and volumes with the means integrated out, then the means."""
-        floors = jnp.broadcast_to(self.floor, moments.means.shape)
-        moments = moments._replace(scatters=moments.scatters.plus_diagonal(floors))
+        n_floors = len(moments.counts) / moments.scatters.n_matrices  # a pooled scatter takes all
+        moments = moments._replace(
+            scatters=moments.scatters + self.floor.times(jnp.array(n_floors))
+        )
         spreads: Scatter = self.location.added_scatter(moments).over(sites["volumes"])
         sites = dict(sites)
         if self.orientations is not None:
@@ -269,7 +291,7 @@ class StructuredModel(PriorModel):
         Every order gives the same covariances but has its own prior, and so its own posterior
         mode. With more than a few rows, turning alone would never leave the first.
         """
-        d, affinity = len(self.floor), self._axis_affinity(sites)
+        d, affinity = self.n_features, self._axis_affinity(sites)
         index, uniforms = jnp.arange(d), rng.random((d + 1,))
         partners = ((d * uniforms[d]).astype(int) - index) % d
         gain = affinity[index, partners] - diagonal(affinity)
@@ -289,7 +311,7 @@ class StructuredModel(PriorModel):
         ``T^(-vd/2)``. Matching the slopes at a typical T makes it a Metropolis proposal that is
         nearly always accepted, for any amount of data.
         """
-        n_sets, d, current = shapes.n_matrices, len(self.floor), _unit(shapes)
+        n_sets, d, current = shapes.n_matrices, self.n_features, _unit(shapes)
         precision = chi_square(rng, d * self._wishart_df * jnp.ones(n_sets))
         precision /= current.relative_trace(self.shape_scale)
         total = self.shape_scale.times(precision) + scatters
@@ -352,13 +374,13 @@ class StructuredModel(PriorModel):
     def _wishart_df(self) -> Array:
         """The shapes' degrees of freedom, as the inverse-Wishart counts them if it applies."""
         if self.structure.axes == "implicit":
-            return self.shape_df + (len(self.floor) - 1)
+            return self.shape_df + (self.n_features - 1)
         return self.shape_df
 
     def _shapes(self, sites: Sites) -> Covariance:
         if self.structure.axes == "implicit":
             return DenseCovariance(sites["shapes"])
-        ones = namespace(sites["volumes"]).ones((1, len(self.floor)))
+        ones = namespace(sites["volumes"]).ones((1, self.n_features))
         return DiagonalCovariance(sites.get("shapes", ones))
 
     def _forms(self, sites: Sites) -> Covariance:
