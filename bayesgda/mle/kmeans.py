@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from bayesgda.backend.arrays import Array
+from bayesgda.backend.arrays import Array, safe_divide
+from bayesgda.mle.labelled import SINGULAR
 
 _LLOYD_STEPS = 8  # EM does the rest
 
@@ -40,6 +41,25 @@ def lloyd(
         if (moved == labels).all():
             break
         labels = moved
+    return labels
+
+
+def adaptive_lloyd(
+    z: Float[Array, "n d"], weights: Float[Array, " n"], labels: Int[Array, " n"]
+) -> Int[Array, " n"]:
+    """Take Lloyd's steps on sphered rows, with distances in units of the spread within groups.
+
+    That lowers the determinant of the scatter within them (Friedman and Rubin, 1967).
+    """
+    for _ in range(_LLOYD_STEPS):
+        members = (labels == np.arange(int(labels.max()) + 1)[:, None]) * weights
+        residuals = z - safe_divide(members @ z, members.sum(1, keepdims=True))[labels]
+        variances, axes = np.linalg.eigh((residuals.T * weights) @ residuals / weights.sum())
+        if variances[0] < SINGULAR:
+            break
+        labels, before = lloyd(z @ (axes / np.sqrt(variances)), weights, labels), labels
+        if (labels == before).all():
+            break
     return labels
 
 

@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 from bayesgda.backend.arrays import Array, safe_divide
 from bayesgda.core.mixture import Mixture
 from bayesgda.data.chunk import Chunk, fill_gaps, standardise
-from bayesgda.mle.kmeans import kmeans, lloyd, nearest
+from bayesgda.mle.kmeans import adaptive_lloyd, kmeans, lloyd, nearest
 
 Partition: TypeAlias = Int[Array, " n"]  # the group of each row, or -1 if it has none yet
 
@@ -32,10 +32,10 @@ _ROTA = (
     ("kmeans", "softened"),
 )
 _REPEATS_ITSELF = "hierarchical", "quantiles", "outlying"  # so later turns are random instead
-_SOFTENING = 0.25  # the power of each principal variance divided out: halfway to sphering
+_POWERS = {"softened": 0.25, "sphered": 0.5}  # of each principal variance, divided out of a view
 _LEAST_VARIANCE = 1e-8  # of a principal component of standardised columns, worth scaling up
 _LINKAGE_ROWS = 320  # a tree costs the square of its rows
-_SPLITTABLE = 4  # rows, so that each half may have two
+SPLITTABLE = 4  # rows, so that each half may have two
 
 
 class Partitioner:
@@ -56,6 +56,8 @@ class Partitioner:
         """Return a label per row. Successive attempts vary the method or its random seeds."""
         if size == 1:
             return np.zeros(len(self._X), int)
+        if method == "invariant":
+            return canonical(self._invariant(size, attempt, rng))
         view = "standard"
         if method == "auto":
             method, view = _ROTA[attempt % len(_ROTA)]
@@ -65,7 +67,7 @@ class Partitioner:
 
     def splits(self, labels: Partition, rng: np.random.Generator) -> Iterator[Partition]:
         """Yield the partition with one group divided, taking the groups in random order."""
-        for group in rng.permutation(np.flatnonzero(np.bincount(labels) >= _SPLITTABLE)):
+        for group in rng.permutation(np.flatnonzero(np.bincount(labels) >= SPLITTABLE)):
             yield canonical(self._split(labels, int(group), rng))
 
     def complete(self, labels: Partition) -> Partition:
@@ -85,6 +87,19 @@ class Partitioner:
         if method == "random":
             return nearest(z, z[rng.choice(len(z), size, replace=False)])
         return kmeans(z, self._weights, size, rng)
+
+    def _invariant(self, size: int, attempt: int, rng: np.random.Generator) -> Partition:
+        """Return a partition that no linear map of the columns would change."""
+        z = self._view("sphered")
+        if attempt == 0:
+            labels = self._cut_tree("sphered", size)
+        elif attempt == 1:
+            # Clusters of like size lie along the axes of least kurtosis (Peña et al., 2010).
+            _, axes = np.linalg.eigh((z.T * (self._weights * (z**2).sum(1))) @ z)
+            labels = kmeans(z @ axes[:, : size - 1], self._weights, size, rng)
+        else:
+            labels = kmeans(z, self._weights, size, rng)
+        return adaptive_lloyd(z, self._weights, labels)
 
     def _divide(self, size: int, rng: np.random.Generator) -> Partition:
         """Split groups one at a time, more often the larger ones."""
@@ -146,7 +161,7 @@ class Partitioner:
             return self._X - self._X.mean(0) if self._use_units else self._views["standard"]
         if name not in self._views:
             variances, axes = self._principal
-            self._views[name] = self._views["standard"] @ (axes / variances**_SOFTENING)
+            self._views[name] = self._views["standard"] @ (axes / variances ** _POWERS[name])
         return self._views[name]
 
 
