@@ -30,14 +30,16 @@ if TYPE_CHECKING:
 class BayesianGMM(Clusterer, Bayesian):
     """A Gaussian mixture with a posterior over its parameters and, if asked, its size.
 
-    Chains start from separate EM runs. Their draws are relabelled on all parameters, and the
-    components numbered by falling weight, unless the prior tells them apart and so names them.
+    Chains start from every rival mode that EM finds. Their draws are relabelled on all parameters,
+    and the components numbered by falling weight, unless the prior tells them apart and so names
+    them.
 
     Parameters
     ----------
     n_components : int or "auto", default 1
         With "auto" the number is sampled too. `score_samples`, `sample` and `co_clustering` then
-        average over it; all else is conditional on the most probable number of occupied clusters.
+        average over it, and `to_arviz` exports every draw with its ``n_components`` and
+        ``n_clusters``. All else is conditional on the most probable number of occupied clusters.
     covariance_type, df
         As in `GDA`.
     prior, inference, n_draws, n_warmup, n_chains, random_state

@@ -19,7 +19,8 @@ from bayesgda.backend.trees import take
 from bayesgda.core.draws import Draws
 from bayesgda.core.e_step import EStep, e_step
 from bayesgda.core.moments import Moments
-from bayesgda.posterior.size import can_split, draw_size, split_or_merge
+from bayesgda.posterior.births import find_patterns
+from bayesgda.posterior.size import can_move_rows, can_split, draw_size, split_or_merge
 from bayesgda.posterior.target import Chains, Start, Target, batch_size, run_chains
 from bayesgda.priors.defaults import DF_RATE, DF_SHAPE
 from bayesgda.priors.protocol import Sites
@@ -50,14 +51,24 @@ class GibbsState(NamedTuple):
 
 
 def sample(
-    target: Target, states: list[GibbsState], n_warmup: int, n_draws: int, thin: int = 1
+    target: Target,
+    states: list[GibbsState],
+    n_warmup: int,
+    n_draws: int,
+    thin: int = 1,
+    earlier: Chains | None = None,
 ) -> tuple[list[GibbsState], Chains]:
-    """Run chains on from `states`, keeping one sweep in `thin`."""
+    """Run chains on from `states`, keeping one sweep in `thin`.
+
+    Any `earlier` draws suggest clusters to propose, where their number is unknown.
+    """
     K, d = states[0].sites["means"].shape
     size = batch_size(K * math.prod(target.prior.layout.shape(d)))
     per_call = int(np.clip(_CALL_SECONDS / (thin * sweep_seconds(target, K, d)), 1, size))
     if can_split(target):
         target = replace(target, observed=(target.rows[0].joined(),))
+    if can_move_rows(target):
+        target = replace(target, patterns=find_patterns(target.rows[0], earlier))
     advance = partial(_advance, place(target), thin, size)
     return run_chains(advance, states, n_warmup, n_draws, per_call)
 
@@ -73,7 +84,7 @@ def sweep_seconds(target: Target, K: int, d: int) -> float:
     for rows in target.rows:
         per_row = 4 + d * depth / 10 + rows.width**3 + 10 * rows.width
         nanoseconds += int(n_passes * int(rows.n_places) * K * per_row)
-    return 1e-9 * nanoseconds * (2 if can_split(target) else 1)
+    return 1e-9 * nanoseconds * (1 + can_split(target) + can_move_rows(target))
 
 
 def _sweep(target: Target, state: GibbsState) -> tuple[GibbsState, Chains]:
@@ -84,7 +95,7 @@ def _sweep(target: Target, state: GibbsState) -> tuple[GibbsState, Chains]:
     if isinstance(target.observed, Moments):
         moments = target.observed
     elif can_split(target):
-        moments, stats["log_likelihood"] = split_or_merge(target, state.parameters(target), rng)
+        moments, stats = split_or_merge(target, state.parameters(target), rng)
     else:
         seen, df = _draw_latent(target, state, rng)
         moments, stats["log_likelihood"] = seen.moments, jnp.asarray(seen.log_likelihood)

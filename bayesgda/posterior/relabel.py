@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 from jaxtyping import Float, Int
 from scipy.optimize import linear_sum_assignment
+from scipy.special import softmax
 
 from bayesgda.backend.arrays import Array
 from bayesgda.backend.trees import take_components
@@ -58,11 +59,32 @@ def match(draws: Mixture, reference: Mixture, kinds: Int[Array, " K"]) -> Int[Ar
     The order minimises the Kullback-Leibler divergence between the two joint distributions of a
     row and its component, so an empty component has no say. Components keep their kinds.
     """
-    S, K = draws.weights.shape
+    return assign((draws.weights[..., None] * _expected_log_joint(draws, reference)).mT, kinds)
+
+
+def align_sizes(chains: Chains, reference: Mixture) -> Draws:
+    """Order draws of any size: the cluster most like each of the reference's, then the rest.
+
+    The rest go by falling weight, and places that no draw uses are dropped.
+    """
+    draws, K = chains.draws.pooled(), reference.n_components
+    is_occupied = np.reshape(np.asarray(chains.counts) > 0, draws.weights.shape)
+    overlaps = draws.weights[..., None] * softmax(_expected_log_joint(draws, reference), axis=-1)
+    # A component without rows only repeats the prior, so it is better to leave the place vacant.
+    overlaps = np.where(is_occupied[..., None], overlaps, -draws.weights[..., None])
+    places = K + (-draws.weights).argsort(1).argsort(1)
+    for own, overlap in zip(places, overlaps, strict=True):
+        own[linear_sum_assignment(overlap.T, maximize=True)[1]] = np.arange(K)
+    order = np.argsort(np.asarray(places), 1)
+    n_used = 1 + np.flatnonzero(np.take_along_axis(draws.weights, order, 1).any(0))[-1]
+    return chains.draws.select(order[:, : max(n_used, K)].reshape(*chains.draws.shape, -1))
+
+
+def _expected_log_joint(draws: Mixture, reference: Mixture) -> Float[Array, "S K named"]:
+    """Return the mean of ``log p(x, k)`` under the reference, over x from each drawn component."""
     at_means = reference.replace(df=None).density().score(draws.flatten().means.T).log_joint
     traces = draws.sigma.scatter().traces_with(reference.sigma.precision())
-    expected_log_joint = at_means.T.reshape(S, K, K) - traces / 2
-    return assign((draws.weights[..., None] * expected_log_joint).mT, kinds)
+    return at_means.T.reshape(*draws.weights.shape, -1) - traces / 2
 
 
 def assign(affinity: Float[Array, "S K K"], kinds: Int[Array, " K"]) -> Int[Array, "S K"]:

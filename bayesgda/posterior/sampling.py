@@ -17,7 +17,9 @@ from bayesgda.posterior.diagnostics import Diagnostics, diagnose
 from bayesgda.posterior.exact import ConjugateMixture
 from bayesgda.posterior.naming import name_components
 from bayesgda.posterior.posterior import N_AVERAGED, Posterior, average
-from bayesgda.posterior.relabel import relabel, reorder
+from bayesgda.posterior.relabel import align_sizes, relabel, reorder
+from bayesgda.posterior.rivals import keep_rivals, replace_stragglers
+from bayesgda.posterior.size import can_split
 from bayesgda.posterior.size_posterior import SizePosterior
 from bayesgda.posterior.target import Chains, Start, Target, n_cells, require_draws
 
@@ -27,7 +29,7 @@ _THINNING = 4  # the factor by which sweeps between draws grow, while chains hav
 _PATIENCE = 40.0  # estimated processor seconds that a slowly mixing Gibbs sampler may go on for
 _WORTH_THINNING = 2000  # with fewer draws than this, the user did not ask for a mixed result
 _HOPELESS_R_HAT = 1.2  # after thinning once, this means separate modes, not slow mixing
-_SURPLUS_CELLS = 2**22  # numbers in the covariances' draws, up to which more are kept, not thinned
+_SURPLUS_CELLS = 2**22  # in the draws' covariances or likelihoods; up to it, more draws are kept
 
 
 class SamplerSettings(NamedTuple):
@@ -46,12 +48,13 @@ def sample_posterior(
     """Fill in the draws of a posterior that has its method, priors, shape and seed."""
     (n_chains, n_draws), shares = blank.shape, blank.candidates.shares
     require_draws(blank.shape, n_cells(starts[0].mixture))
-    starts, kinds = name_components(target, starts)
+    starts, kinds = _choose_starts(target, starts)
     rng, thin = np.random.default_rng(blank.seed), 1
     if target.log_size_prior is not None:
         # Only the draws at the commonest number of clusters are summarised, so more are made.
         K, d = starts[0].mixture.means.shape
-        if n_chains * n_draws * K * d**2 < _SURPLUS_CELLS:
+        n_rows = sum(int(rows.n_places) for rows in target.rows)
+        if n_chains * n_draws * max(K * d**2, n_rows) < _SURPLUS_CELLS:
             n_draws *= _THINNING
         else:
             thin = _THINNING
@@ -60,10 +63,34 @@ def sample_posterior(
     picks = rng.choice(len(shares), (n_chains, n_draws), p=shares)
     sampler = _Sampler(blank, target, starts, picks, n_warmup, rng)
     while True:
-        posterior = _conclude(blank, target, sampler.run(thin), picks, kinds)
-        if posterior.diagnostics is None or not sampler.should_go_on(posterior.diagnostics, thin):
-            return posterior
+        by_candidate = sampler.run(thin)
+        posterior = _conclude(blank, target, by_candidate, picks, kinds)
+        checks = posterior.diagnostics
+        assert checks is not None
+        if not sampler.should_go_on(checks, thin):
+            break
         thin *= _THINNING
+    if len(starts) > n_chains and not checks.separate_modes:
+        # Rivals that got no chain are each given one, only to learn whether the others missed them.
+        joined, all_picks = sampler.with_more_chains(by_candidate, starts[n_chains:], thin)
+        wider = _conclude(blank, target, joined, all_picks, kinds).diagnostics
+        if wider is not None and wider.separate_modes:
+            checks = checks._replace(r_hat=wider.r_hat, separate_modes=True)
+    size = posterior.size
+    if size is not None:
+        size = size._replace(draws=align_sizes(by_candidate[0], posterior.mean()))
+    return replace(posterior, diagnostics=checks, size=size)
+
+
+def _choose_starts(target: Target, starts: list[Start]) -> tuple[list[Start], Int[Array, " K"]]:
+    """Keep the rivals, in the order that the prior prefers, with a kind for each component."""
+    prior = target.prior.closed_form()
+    if target.log_size_prior is not None:  # sizes were compared before the starts were padded
+        return name_components(target, starts)
+    if prior is None:  # naming may be costly, and does not change the likelihood
+        return name_components(target, keep_rivals(None, starts))
+    starts, kinds = name_components(target, starts)
+    return keep_rivals(prior, starts), kinds
 
 
 class _Sampler:
@@ -82,10 +109,22 @@ class _Sampler:
         self.n_warmup, self.rng = n_warmup, rng
         self.starts = [starts[chain % len(starts)] for chain in range(len(picks))]
         self.states: dict[int, list[gibbs.GibbsState]] = {}
+        self.earlier: Chains | None = None  # the latest draws, where moves learn from them
 
     def run(self, thin: int) -> dict[int, Chains]:
         """Return new chains for each candidate."""
         return {c: self._run_candidate(c, thin) for c in np.unique(self.picks).tolist()}
+
+    def with_more_chains(
+        self, by_candidate: dict[int, Chains], starts: list[Start], thin: int
+    ) -> tuple[dict[int, Chains], Int[Array, "chain draw"]]:
+        """Add a chain from each start to the commonest candidate's; also return their picks."""
+        candidate = int(np.bincount(self.picks.ravel()).argmax())
+        n_chains, n_draws = by_candidate[candidate].draws.shape
+        picks = np.full((n_chains + len(starts), n_draws), candidate)
+        more = _Sampler(self.blank, self.target, starts, picks[n_chains:], self.n_warmup, self.rng)
+        more.earlier = self.earlier
+        return {candidate: concatenate([by_candidate[candidate], more.run(thin)[candidate]])}, picks
 
     def _run_candidate(self, candidate: int, thin: int) -> Chains:
         target = replace(self.target, prior=self.blank.candidates.models[candidate])
@@ -100,7 +139,14 @@ class _Sampler:
         else:
             pairs = zip(self.starts, seeds.tolist(), strict=True)
             states = [gibbs.GibbsState.begin(target, start, seed) for start, seed in pairs]
-        self.states[candidate], chains = gibbs.sample(target, states, n_warmup, n_draws, thin)
+            if can_split(target) and n_warmup >= _SHORT_WARMUP:
+                states, trial, n_warmup = _without_stragglers(target, states, n_warmup)
+                self.earlier = self.earlier or trial
+        self.states[candidate], chains = gibbs.sample(
+            target, states, n_warmup, n_draws, thin, self.earlier
+        )
+        chains.stats.pop("log_mass", None)
+        self.earlier = chains if can_split(target) else None
         return chains
 
     def should_go_on(self, checks: Diagnostics, thin: int) -> bool:
@@ -111,6 +157,20 @@ class _Sampler:
             return False
         seconds = gibbs.sweep_seconds(self.target, *self.starts[0].mixture.means.shape)
         return _THINNING * thin * self.picks.size * seconds < _PATIENCE
+
+
+def _without_stragglers(
+    target: Target, states: list[gibbs.GibbsState], n_warmup: int
+) -> tuple[list[gibbs.GibbsState], Chains, int]:
+    """Warm chains up, and move any that is trapped in a negligible mode.
+
+    Also return some of their draws, and the number of sweeps of the warm-up that are left.
+    """
+    quarter = n_warmup // 4
+    states, trial = gibbs.sample(target, states, n_warmup - 2 * quarter, quarter)
+    sources = replace_stragglers(trial.stats["log_mass"])
+    pairs = zip(sources, states, strict=True)
+    return [states[source]._replace(seed=own.seed) for source, own in pairs], trial, quarter
 
 
 def _conclude(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from jaxtyping import Float, Int
 
 from bayesgda.backend.arrays import Array
+from bayesgda.core.draws import Draws
 from bayesgda.core.mixture import Mixture
 
 _AT_THE_LIMIT = 0.02  # of the posterior of K, past which cutting its prior off there matters
@@ -19,6 +20,8 @@ class SizePosterior(NamedTuple):
     n_components: Int[Array, "chain draw"]
     n_clusters: Int[Array, "chain draw"]  # the components that rows occupy
     predictive: Mixture  # a stack that averages over all their numbers
+    # Every draw, where a component that it lacks has no weight. Older saved fits have none.
+    draws: Draws | None = None
 
     @property
     def reaches_limit(self) -> bool:

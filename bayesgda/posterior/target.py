@@ -42,6 +42,8 @@ class Target:
         Of Student-t components: their value or, if `estimates_df`, where to start.
     log_size_prior : optional
         The log-probability of 1 to K components, if their number is unknown.
+    patterns : optional
+        Clusters that the sampler may then propose, as in `births`. The posterior ignores them.
     """
 
     prior: PriorModel
@@ -50,6 +52,7 @@ class Target:
     df: Scalar | None = None
     log_size_prior: Float[Array, " K"] | None = None
     estimates_df: bool = static(default=False)
+    patterns: Float[Array, "patterns n"] | None = None
 
     @property
     def rows(self) -> tuple[Rows, ...]:
@@ -67,10 +70,13 @@ class Start(NamedTuple):
 
     mixture: Mixture
     moments: Moments
+    log_likelihood: float = 0.0  # by which to compare several starts
 
     def select(self, components: Int[Array, " K"]) -> Start:
         """Return the start with its components in another order."""
-        return Start(self.mixture.select(components), self.moments.select(components))
+        return Start(
+            self.mixture.select(components), self.moments.select(components), self.log_likelihood
+        )
 
 
 class Chains(NamedTuple):

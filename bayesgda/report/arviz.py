@@ -40,14 +40,25 @@ def to_datatree(
 ) -> xr.DataTree:
     """Return the tree of ``to_arviz``."""
     posterior, features = model.known_posterior, model.schema.feature_names
-    chains = posterior.sampled()
+    chains, components, sizes = posterior.sampled(), model.component_names, dict[str, Array]()
+    if (size := posterior.size) is not None and size.draws is not None:
+        chains = Chains(size.draws, {"n_components": size.n_components})
+        components = list(range(size.draws.n_components))
+        sizes = {"n_components": size.n_components, "n_clusters": size.n_clusters}
     coords: Any = {
-        component_dim: model.component_names,
+        component_dim: components,
         "feature": features,
         "feature_bis": features,
     }
     own = _prior_variables(model, chains, reserved=[*coords, *_SAMPLE_DIMS])
-    groups = {"posterior": own | _parameters(model, chains.draws)}
+    parameters = _parameters(model, chains.draws)
+    if sizes:
+        is_absent = chains.draws.weights == 0
+        parameters["means"] = np.where(is_absent[..., None], np.nan, parameters["means"])
+        parameters["covariances"] = np.where(
+            is_absent[..., None, None], np.nan, parameters["covariances"]
+        )
+    groups = {"posterior": own | sizes | parameters}
     if posterior.chains is not None:
         # ArviZ would read this total as one value per row, and under Gibbs it lags a sweep.
         groups["sample_stats"] = {k: v for k, v in chains.stats.items() if k != "log_likelihood"}
@@ -99,6 +110,8 @@ def _data_groups(
     model: FittedModel, chains: Chains, X: TableLike, y: LabelsLike, sample_weight: ArrayLike | None
 ) -> dict[str, Group]:
     posterior, classes = model.known_posterior, model.spec.component_class
+    if posterior.size is not None:
+        classes = np.zeros(chains.draws.n_components, int)
     values = model.schema.read(X)
     n, labels = len(values), model.encode(y, len(values))
     weights = read_counts(sample_weight, n)
@@ -112,7 +125,7 @@ def _data_groups(
         },
         "posterior_predictive": {"x": replicate(chains.draws, labels, classes, n, rng)},
     }
-    if posterior.size is not None:  # the draws are then a selection, to which no prior belongs
+    if posterior.size is not None:  # the prior's variables then differ in number between draws
         return groups
     with suppress(PriorUnavailableError):
         prior = sample_prior(posterior, model.mixture, model.spec.df, _N_PRIOR_DRAWS, rng)

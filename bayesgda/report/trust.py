@@ -14,17 +14,20 @@ def reasons_for_doubt(model: FittedModel, n_rows: float) -> list[str]:
     checks = posterior.diagnostics
     if checks is None:
         return []
+    other_model, simpler_model = "another number of components", "fewer components"
+    if posterior.size is not None:  # which already tries every number
+        other_model = simpler_model = "fewer features"
     if checks.separate_modes:
         reasons.append(
             f"The chains settled in different modes (R-hat {checks.r_hat:.2f}), so the"
-            " summaries blend rival solutions and more draws will not help. Compare them in"
-            " to_arviz(), and try another number of components or a simpler covariance_type."
+            " summaries blend or omit rival solutions and more draws will not help. Compare them"
+            f" in to_arviz(), and try {other_model} or a simpler covariance_type."
         )
     elif not checks.is_mixed:
         reasons.append(
             f"The chains have not mixed: R-hat is {checks.r_hat:.3f} (it should be under"
             f" {MAX_R_HAT}) and the effective sample size {checks.ess:.0f} (over {MIN_ESS})."
-            " Raise n_draws, or simplify the model: fewer components, or another structure."
+            f" Raise n_draws, or simplify the model: {simpler_model}, or another structure."
         )
     if checks.n_divergent:
         reasons.append(
