@@ -13,6 +13,7 @@ from bayesgda.estimators.gda_search import GDASearch
 from bayesgda.estimators.gmm import GMM
 from bayesgda.estimators.gmm_search import GMMSearch
 from bayesgda.priors.hierarchical import HierarchicalPrior
+from bayesgda.priors.huang_wand import HuangWandPrior
 from bayesgda.priors.learned import LearnedPrior
 from bayesgda.priors.normal_inverse_wishart import NormalInverseWishart
 from bayesgda.priors.structured import OrientationPrior, ShapePrior, StructuredPrior, VolumePrior
@@ -55,6 +56,7 @@ __all__ = [
     "GDASearch",
     "GMMSearch",
     "HierarchicalPrior",
+    "HuangWandPrior",
     "LearnedPrior",
     "Mixture",
     "NormalInverseWishart",

@@ -5,6 +5,7 @@ import warnings
 from itertools import product
 
 import numpy as np
+import pandas as pd
 from scipy import stats
 from scipy.special import softmax
 from sklearn.datasets import load_breast_cancer, load_digits
@@ -137,6 +138,78 @@ def coverage():
     report("Coverage of 90% intervals", rows)
 
 
+def _correlations(kind, d):
+    lags = np.abs(np.subtract.outer(range(d), range(d)))
+    return {"none": 0.0**lags, "all 0.5": np.where(lags, 0.5, 1.0), "AR(1) 0.5": 0.5**lags}[kind]
+
+
+def _reported(means, covariances):
+    """Return what a paper reports of the first column, and of its correlation with the second."""
+    variances = covariances[..., 0, 0]
+    difference = means[..., 1, :] - means[..., 0, :]
+    last = covariances[..., 1, :, :]
+    return {
+        "variance": variances[..., 1],
+        "ratio": variances[..., 1] / variances[..., 0],
+        "correlation": last[..., 0, 1] / np.sqrt(last[..., 0, 0] * last[..., 1, 1]),
+        "difference": difference[..., 0],
+        "coefficient": np.linalg.solve(last, difference[..., None])[..., 0, 0],
+    }
+
+
+def _interval_cell(n, d, kind, differing, n_simulations):
+    """Return the coverage and median width of each interval, for one design."""
+    rng = np.random.default_rng([n, d, len(kind), len(differing)])
+    is_different = np.arange(d) < {"none": 0, "one": 1, "all": d}[differing]
+    y, correlations = np.repeat([0, 1], n), _correlations(kind, d)
+    means = np.outer([0, 1.5], is_different)
+    for estimator, ratio, names in (
+        (bg.BayesianQDA, 2.0, ("variance", "ratio", "correlation", "difference")),
+        (bg.BayesianLDA, 1.0, ("variance", "correlation", "difference", "coefficient")),
+    ):
+        spreads = np.array([np.ones(d), np.where(is_different, ratio, 1.0)])
+        truth, bounds = _reported(means, spreads[..., None] * correlations * spreads[:, None]), []
+        for seed in range(n_simulations):
+            noise = rng.multivariate_normal(np.zeros(d), correlations, 2 * n)
+            fit = estimator(n_draws=100, random_state=seed).fit(means[y] + spreads[y] * noise, y)
+            drawn = _reported(fit.draws_.means, fit.draws_.covariances)
+            bounds.append([np.quantile(drawn[name], [0.05, 0.95]) for name in names])
+        for name, (lower, upper) in zip(names, np.transpose(bounds, (1, 2, 0)), strict=True):
+            scale = truth[name] if name in ("variance", "ratio") else 1.0
+            yield {
+                "fit": estimator.__name__,
+                "quantity": name,
+                "coverage": np.mean((lower <= truth[name]) & (truth[name] <= upper)),
+                "width": np.median(upper - lower) / scale,
+            }
+
+
+def intervals():
+    """Coverage and width of default 90% intervals for parameters, over 100 simulations a cell."""
+    sizes = (25, 2), (25, 5), (50, 10), (100, 20), (200, 5), (200, 20), (25, 10), (25, 20)
+    designs = product(sizes, ("none", "all 0.5", "AR(1) 0.5"), ("none", "one", "all"))
+    cells = pd.DataFrame(
+        {"n": n, "d": d, "correlations": kind, "differing": differing, **row}
+        for (n, d), kind, differing in designs
+        for row in _interval_cell(n, d, kind, differing, 100)
+    )
+    rows = []
+    for (fit, quantity), own in cells.groupby(["fit", "quantity"], sort=False):
+        is_ample, widths = own.n >= 5 * own.d, own.groupby(["n", "d"]).width.median()
+        rows.append(
+            {
+                "fit": fit,
+                "quantity": quantity,
+                "mean coverage": round(own.coverage.mean(), 2),
+                "least, 5 rows a feature or more": own.coverage[is_ample].min(),
+                "least, fewer": own.coverage[~is_ample].min(),
+                **{f"width, {n} x {d}": widths[n, d] for n, d in ((25, 5), (25, 20), (200, 20))},
+            }
+        )
+    report("Coverage of 90% intervals for parameters", rows)
+    report("The least covered cells", cells.nsmallest(8, "coverage").to_dict("records"))
+
+
 def search():
     """The default search's winner beside Mclust's, and the worst BIC over five seeds."""
     known, rows = json.loads((HERE.parent / "data" / "reference.json").read_text()), []
@@ -162,4 +235,4 @@ def search():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    main([few_rows, half, coverage, search])
+    main([few_rows, half, intervals, coverage, search])

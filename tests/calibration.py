@@ -22,6 +22,7 @@ from scipy import special, stats
 from support import build_prior
 
 import bayesgda as bg
+from bayesgda.backend.trees import stack, take
 from bayesgda.core.moments import Moments
 from bayesgda.core.rows import pack
 from bayesgda.core.structures import CODES
@@ -47,6 +48,7 @@ class Effort(NamedTuple):
 EFFORT = {
     "exact": Effort(1000, 0, 30, 20_000),
     "gibbs": Effort(250, 45, 75, 8000),
+    "host": Effort(600, 15, 45, 8000),
     "nuts": Effort(50, 55, 45, 2000),
 }
 
@@ -70,7 +72,7 @@ class Case:
     code: str
     sampler: str
     labels: str = "all"  # or "some", "none"
-    prior: str = "plain"  # or "structured", "oriented", "floored", "hierarchical"
+    prior: str = "plain"  # or "structured", "oriented", "floored", "hierarchical", "huang-wand"
     df: float | str | None = None
     missing: bool = False
     unknown_size: bool = False
@@ -101,6 +103,12 @@ class Case:
                 **common, mean_variance=scale / 2, df=d + 3.0, scale=4 * scale, scale_df=5.0,
                 floor=3 * scale,
             )  # fmt: skip
+        if self.prior == "huang-wand":
+            is_own = is_named and "V" in self.code
+            return bg.HuangWandPrior(
+                **common, mean_variance=2 * scale, df=5.0, floor=scale / 2,
+                scale=np.array([scale, scale[::-1]]) if is_own else scale,
+            )  # fmt: skip
         if self.prior == "plain" and self.code in CONJUGATE:
             scale = 4 * (axes * scale) @ axes.T
             return bg.NormalInverseWishart(**common, mean_strength=0.7, df=d + 3.0, scale=scale)
@@ -128,11 +136,15 @@ def all_cases():
             Case("VVV", sampler, prior="structured"),
             Case("VVV", prior="hierarchical", **mixture),
             Case("EII", sampler, prior="hierarchical"),
+            Case("VVV", sampler, prior="huang-wand", d=d),
+            Case("EEE", sampler, "some", "huang-wand", df=4.0, missing=True, d=d),
             Case("VVV", sampler, "some", missing=True, d=d),
             Case("VVI", df=4.0, **mixture),
             Case("EEE", sampler, df="auto", missing=True, d=d),
         ]
     cases += [Case(code, "gibbs", "none", "hierarchical") for code in ("VII", "EEI", "VVI", "EEE")]
+    cases += [Case(code, "host", prior="huang-wand") for code in CONJUGATE]
+    cases += [Case("VVV", "gibbs", "none", "huang-wand", d=2)]
     cases += [Case("VEE", "gibbs", "none", df="auto"), Case("EVI", "gibbs", "some", missing=True)]
     unknown = {"sampler": "gibbs", "labels": "none", "unknown_size": True, "d": 2}
     cases += [Case(code, **unknown) for code in ("VVV", "EEE", "VII", "VEV")]
@@ -150,9 +162,11 @@ def draw_prior(case, n, rng):
         covariances = _by_rejection(lambda: _structured(case, prior, n, rng), n, rng)
     elif isinstance(prior, bg.HierarchicalPrior):
         covariances = _by_rejection(lambda: _hierarchical(case, prior, n, rng), n, rng)
+    elif isinstance(prior, bg.HuangWandPrior):
+        covariances = _by_rejection(lambda: _huang_wand(case, prior, n, rng), n, rng)
     else:
         covariances = _inverse_wishart(case, prior.df, np.broadcast_to(prior.scale, (n, d, d)), rng)
-    if isinstance(prior, bg.HierarchicalPrior):
+    if isinstance(prior, bg.HierarchicalPrior | bg.HuangWandPrior):
         means = prior.mean + np.sqrt(prior.mean_variance) * noise
     else:
         roots = np.linalg.cholesky(covariances / prior.mean_strength)
@@ -203,6 +217,19 @@ def _hierarchical(case, prior, n, rng):
     psi = prior.scale * rng.chisquare(prior.scale_df, shape) / prior.scale_df
     covariances = _inverse_wishart(case, prior.df, psi[..., None] * np.eye(case.d), rng)
     return covariances, (psi > prior.floor).all(1)
+
+
+def _huang_wand(case, prior, n, rng):
+    K, d = case.n_components, case.d
+    scales, floor, each = np.broadcast_to(prior.scale, (K, d)), prior.floor, []
+    if case.code[1] == "I":
+        scales, floor = scales.mean(1, keepdims=True), floor.mean()
+    psi = prior.df * scales * rng.chisquare(1, (n, *scales.shape))
+    for k in range(K if "V" in case.code else 1):
+        matrices = _inverse_wishart(case, prior.df + d - 1, psi[:, k, :, None] * np.eye(d), rng)
+        each.append(matrices[:, k])
+    covariances = np.broadcast_to(np.stack(each, axis=1), (n, K, d, d))
+    return covariances, (psi[:, : len(each)] > floor).all((1, 2))
 
 
 def _structured(case, prior, n, rng):
@@ -331,6 +358,14 @@ def draw_posterior(case, prior, rows, guess, n_warmup, n_draws, rng, row_weight=
     start = Start(mixture, moments)
     if case.sampler == "exact":
         draws = prior.closed_form().condition(moments).draw(rng, (1, n_draws))
+    elif case.sampler == "host":  # the same Gibbs step, in NumPy, where it has a further move
+        sites, kept = stack([prior.variables(mixture)]), []
+        for _ in range(n_warmup + n_draws):
+            sites = prior.gibbs_step(sites, moments, rng)[0]
+            kept.append(take(sites, 0))
+        sites = take(stack(kept[n_warmup:]), None)
+        weights = rng.dirichlet(prior.concentration + moments.counts, (1, n_draws))
+        draws = bg.Draws.of(weights, sites["means"], prior.covariance(sites))
     elif case.sampler == "gibbs":
         state = gibbs.GibbsState.begin(target, start, seed)
         draws = gibbs.sample(target, [state], n_warmup, n_draws)[1].draws

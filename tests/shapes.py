@@ -38,6 +38,8 @@ def main():
             (bg.GMM(2, covariance_type="VVI", df="auto", random_state=0), gappy),
             (bg.GMMSearch([1, 2], covariance_types="VVV", random_state=0), X),
             (bg.BayesianQDA(**few), X),
+            (bg.BayesianLDA(predictive="posterior", **few), X),
+            (bg.BayesianQDA(**few), gappy),
             (bg.BayesianGDA("VEV", **few), X),
             (bg.BayesianLDA(prior=bg.HierarchicalPrior(), inference="nuts", **few), X),
             (bg.BayesianGMM("auto", n_components_prior=[1, 1, 1], **few), X),

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+import bayesgda as bg
 from bayesgda.core.moments import Moments
 from bayesgda.core.scatter import DiagonalScatter
 from bayesgda.core.specification import Specification
@@ -21,6 +22,18 @@ def load(name):
     table = pd.read_csv(ROOT / "data" / f"{name}.csv")
     labels = table.pop("class").to_numpy() if "class" in table else None
     return table, labels
+
+
+def load_table(name):
+    """Return a real table's complete rows, with dummy columns for its text, and their labels."""
+    table = pd.read_csv(ROOT / "data" / "tables" / f"{name}.csv").dropna()
+    labels = table.pop("class").to_numpy()
+    return pd.get_dummies(table, drop_first=True, dtype=float), labels
+
+
+def learned_prior(fixture="learned_qda"):
+    """Return the default prior of a classifier that version 0.1 saved: 2 classes, 2 features."""
+    return bg.load(ROOT / "tests" / "fixtures" / "format_1" / f"{fixture}.nc").prior_
 
 
 @cache

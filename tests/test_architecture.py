@@ -9,10 +9,10 @@ from support import ROOT
 
 PACKAGE = ROOT / "bayesgda"
 LAYERS = [
-    *("version", "backend", "core", "data", "mle", "priors", "posterior", "fitted", "selection"),
-    *("report", "estimators", "io", "numpyro"),
+    *("version", "backend", "core", "data", "mle", "priors", "posterior", "predictive"),
+    *("fitted", "selection", "report", "estimators", "io", "numpyro"),
 ]
-MATHEMATICAL = "core", "mle", "priors", "posterior", "fitted"
+MATHEMATICAL = "core", "mle", "priors", "posterior", "predictive", "fitted"
 ABOUT_NAMES = {"pandas", "xarray", "matplotlib", "sklearn", "narwhals"}
 MODULES = [path for path in sorted(PACKAGE.rglob("*.py")) if path != PACKAGE / "__init__.py"]
 
@@ -66,7 +66,14 @@ def test_every_way_of_importing_upwards_is_seen(source):
 
 
 def test_only_priors_and_the_saved_format_name_a_kind_of_prior():
-    kinds = "normal_inverse_wishart", "structured", "hierarchical", "learned", "function"
+    kinds = (
+        "normal_inverse_wishart",
+        "structured",
+        "hierarchical",
+        "huang_wand",
+        "learned",
+        "function",
+    )
     modules = tuple(f"bayesgda.priors.{kind}" for kind in kinds)
     for path in MODULES:
         if layer_of(path) not in ("priors", "io"):

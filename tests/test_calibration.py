@@ -12,10 +12,13 @@ from bayesgda.priors import conjugate, orientations
 QUICK = {
     "exact": Effort(200, 0, 30, 4000),
     "gibbs": Effort(100, 30, 45, 4000),
+    "host": Effort(150, 15, 45, 4000),
     "nuts": Effort(20, 55, 45, 1200),
 }
 CASES = [
     *(Case(code, "exact") for code in CONJUGATE),
+    Case("VVV", "host", prior="huang-wand"),
+    Case("EEE", "host", prior="huang-wand"),
     Case("EVV", "gibbs"),
     Case("EVE", "gibbs", prior="oriented"),
     Case("VVV", "gibbs", "none", "hierarchical", unknown_size=True, d=2),

@@ -128,7 +128,7 @@ def test_subclasses_are_matched_within_their_class():
     bayes = bg.BayesianGDA(n_subclasses=2, random_state=0).fit(X, groups // 2)
     expected = bg.compare(mle, bayes).parameters
     assert expected["gap"].abs().max() < 1
-    mle.hold(replace(mle.fitted_model(), mixture=mle.mixture_.select(np.array([1, 0, 2, 3]))))
+    mle.hold(replace(mle.fitted_model(), point=mle.mixture_.select(np.array([1, 0, 2, 3]))))
     pd.testing.assert_frame_equal(bg.compare(mle, bayes).parameters, expected)
     with pytest.raises(ValueError, match="different subclasses"):
         bg.compare(bg.QDA().fit(X, groups // 2), bayes)

@@ -11,7 +11,7 @@ from numpyro import handlers
 from numpyro.infer import MCMC, NUTS, Predictive, init_to_median
 from numpyro.infer.util import log_density
 from scipy import stats
-from support import ROOT, two
+from support import ROOT, learned_prior, two
 
 import bayesgda as bg
 from bayesgda.core.structures import CODES
@@ -120,7 +120,7 @@ def test_the_example_finds_which_feature_varies_by_site():
 def test_refusals():
     X, y = two()
     mixture = bg.QDA().fit(X, y).mixture_
-    learned = bg.BayesianQDA().fit(X, y).prior_
+    learned = learned_prior()
     for message, action in [
         ("leaves out mean, mean_strength, scale", lambda: bg.numpyro.sample_mixture(2, 2)),
         ("not one model", lambda: bg.numpyro.sample_mixture(2, 2, prior=learned)),

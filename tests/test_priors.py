@@ -7,8 +7,9 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from fixtures import make
 from numpy.testing import assert_allclose
-from support import load, two
+from support import ROOT, learned_prior, two
 
 import bayesgda as bg
 
@@ -104,15 +105,15 @@ def test_components_that_a_prior_leaves_unnamed_are_still_relabelled(as_function
 
 
 def test_a_learned_prior_serves_only_the_structures_that_it_can():
-    X, y = load("iris")
-    of_qda, of_lda = bg.BayesianQDA().fit(X, y).prior_, bg.BayesianLDA().fit(X, y).prior_
+    (X, y), of_qda, of_lda = make.table(), learned_prior("learned_again"), learned_prior("learned")
     with pytest.raises(ValueError, match="its own covariance, but EEE has one"):
         bg.BayesianLDA(prior=of_qda).fit(X, y)
     for code in "VEE", "EEV", "VVI":
         with pytest.raises(ValueError, match=f"for EEE or VVV, not {code}"):
             bg.BayesianGDA(code, prior=of_lda).fit(X, y)
     again = bg.BayesianLDA(prior=of_lda).fit(X, y)
-    assert_allclose(again.predict_proba(X), bg.BayesianLDA().fit(X, y).predict_proba(X))
+    saved = bg.load(ROOT / "tests" / "fixtures" / "format_1" / "learned.nc")
+    assert_allclose(again.predict_proba(X), saved.predict_proba(X))
 
 
 def test_a_sampled_conjugate_fit_reports_its_own_draws():

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 from sklearn.base import clone, is_classifier
 from sklearn.linear_model import LogisticRegression
-from support import two
+from support import learned_prior, two
 
 import bayesgda as bg
 
@@ -53,7 +53,7 @@ def test_scores_equal_brute_force(model, method):
 
 
 def test_a_prior_learned_elsewhere_is_fixed():
-    model = bg.BayesianQDA(prior=bg.BayesianQDA().fit(*two(n=6, seed=1)).prior_)
+    model = bg.BayesianQDA(prior=learned_prior())
     X, y = two(n=8, gap=2.0)
     row = ranked(model, X, y)
     assert row.method == "exact"
@@ -111,7 +111,7 @@ def test_a_sampled_fit_is_reused_only_for_its_own_data(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_learned_prior_is_never_reweighted():
+def test_a_stacked_predictive_is_never_reweighted():
     X, y = two(n=20)
     X[0, 0] = np.nan
     model = bg.BayesianLDA(n_draws=100, n_warmup=20, random_state=0)

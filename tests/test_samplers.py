@@ -8,7 +8,7 @@ import pytest
 from arviz_stats.base import array_stats
 from calibration import CONJUGATE
 from scipy import special, stats
-from support import load, two
+from support import learned_prior, load, two
 
 import bayesgda as bg
 from bayesgda.backend.random import Stream, new_key
@@ -58,14 +58,24 @@ def test_three_methods_agree_under_a_fixed_prior():
 
 
 @pytest.mark.slow
-def test_three_methods_agree_under_the_learned_prior():
-    X, y = two(n=8, d=3, gap=2.0)
-    X[y == 1] *= [1.0, 2.0, 0.5]
-    exact, *sampled = fit_each(bg.BayesianQDA(), ["exact", "gibbs", "nuts"], X, y)
+def test_three_methods_agree_under_a_learned_prior():
+    X, y = two(n=8, gap=2.0)
+    exact, *sampled = fit_each(
+        bg.BayesianQDA(prior=learned_prior()), ["exact", "gibbs", "nuts"], X, y
+    )
     assert len(exact.prior_.candidates) > 1
     for model in sampled:
         assert_same_posterior(exact, model)
         assert_same_predictions(exact, model, X)
+
+
+@pytest.mark.slow
+def test_gibbs_and_nuts_agree_under_the_default_prior():
+    X, y = two(n=8, d=3, gap=2.0)
+    X[y == 1] *= [1.0, 2.0, 0.5]
+    gibbs, nuts = fit_each(bg.BayesianQDA(predictive="posterior"), ["gibbs", "nuts"], X, y)
+    assert_same_posterior(gibbs, nuts)
+    assert_same_predictions(gibbs, nuts, X)
 
 
 @pytest.mark.slow

@@ -252,6 +252,25 @@ def test_a_name_outside_the_format_is_not_imported():
 FIXTURES = sorted((ROOT / "tests" / "fixtures").glob("format_*/*.nc"))
 
 
+# A refit takes today's default prior and predictive, which these were saved without.
+OLD_DEFAULTS = (
+    *("learned", "learned_qda", "learned_one_feature"),
+    *("conjugate_diagonal", "conjugate_spherical"),
+)
+
+
+@pytest.mark.parametrize("name", OLD_DEFAULTS)
+def test_partial_fit_carries_an_old_default_fit_on_as_a_new_one(name):
+    model = bg.load(ROOT / "tests" / "fixtures" / "format_1" / f"{name}.nc")
+    X, y = (np.concatenate(parts) for parts in zip(make.table(), make.table(seed=1), strict=True))
+    X = pd.DataFrame(X, columns=make.COLUMNS).assign(twice=lambda X: 2 * X["length"], site=1.0)
+    X = X[model.feature_names_in_]
+    whole = clone(model).fit(X, y)
+    model.partial_fit(X[40:], y[40:])
+    assert_allclose(model.covariances_, whole.covariances_, rtol=1e-7, atol=1e-12)
+    assert_allclose(model.predict_proba(X), whole.predict_proba(X), atol=0.1)
+
+
 def test_there_are_files_of_every_format():
     for version in range(1, files.FORMAT_VERSION + 1):
         saved = [file for file in FIXTURES if file.parent.name == f"format_{version}"]
@@ -264,6 +283,8 @@ def test_an_old_file_gives_what_it_gave_also_once_saved_again(file, path):
     expected = json.loads((file.parent / "expected.json").read_text())["expected"][file.stem]
     for model in bg.load(file), reloaded(bg.load(file), path):
         seen = make.observe(model)
+        if file.stem in OLD_DEFAULTS:
+            expected.pop("after partial_fit", None)
         assert seen.keys() >= expected.keys()
         assert set(seen["options"]) >= set(expected["options"])
         for name in expected.keys() - {"options"}:

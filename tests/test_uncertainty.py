@@ -82,7 +82,7 @@ def test_a_row_of_gaps_gets_the_class_shares():
     assert result.typicality[0] == 1
 
 
-def test_the_learned_prior_beats_the_usual_choices_on_few_rows():
+def test_the_default_beats_the_usual_choices_on_few_rows():
     rivals = (
         make_pipeline(StandardScaler(), LogisticRegression()),
         LinearDiscriminantAnalysis("lsqr", "auto"),
@@ -99,8 +99,8 @@ def test_the_learned_prior_beats_the_usual_choices_on_few_rows():
     assert ours < 0.75 * min(logistic, shrunk)
 
 
-def test_the_learned_prior_pools_only_when_the_classes_agree():
+def test_the_stack_pools_only_when_the_classes_agree():
     X, y = two(60, 4, gap=1)
-    tables = [bg.BayesianQDA().fit(data, y).prior_.table for data in (X, X * (1 + 3 * y[:, None]))]
-    same, different = (table["weight"] @ table["pooling (0 is QDA, 1 is LDA)"] for table in tables)
+    tables = [bg.BayesianQDA().fit(data, y).predictive_ for data in (X, X * (1 + 3 * y[:, None]))]
+    same, different = (table["weight"] @ table["pooling"] for table in tables)
     assert same > 0.5 > 0.1 > different

@@ -79,6 +79,18 @@ def chi_square(rng: Random, df: Float[Array, " *shape"]) -> Float[Array, " *shap
     return 2 * rng.standard_gamma(df / 2) + _LEAST_CHI_SQUARE
 
 
+def chi_square_above(rng: Random, df: Array, least: Array, current: Array) -> Array:
+    """Draw chi-squares cut off below `least`; where a plain draw falls short, move `current`.
+
+    The move is a slice step on ``exp(-x/2)``, so a floor far in the tail cannot freeze the chain.
+    """
+    fresh, (height, position) = chi_square(rng, df), rng.random((2, *df.shape))
+    xp = namespace(fresh, current)
+    most = current - 2 * xp.log1p(-height)
+    moved = most * (1 - position * (1 - (least / most) ** (df / 2))) ** (2 / df)
+    return xp.where(fresh > least, fresh, moved)
+
+
 def dirichlet(rng: Random, concentration: Float[Array, "*batch K"]) -> Float[Array, "*batch K"]:
     """Draw from a Dirichlet; components of concentration zero get weight zero."""
     is_used = concentration > 0

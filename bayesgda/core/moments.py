@@ -118,6 +118,11 @@ class Moments(NamedTuple):
             masses=masses,
         )
 
+    def without(self, part: Moments) -> Moments:
+        """Return the moments of the rows that are not behind `part`."""
+        scatters = part.scatters.times(np.array([-1.0]))
+        return self.merge(Moments(-part.counts, part.means, scatters, -part.masses))
+
     def steadied(self, variances: Float[Array, " d"], n_rows: Scalar = 1.0) -> Moments:
         """Add uncorrelated pseudo-rows to each component, so that its covariance can be inverted.
 

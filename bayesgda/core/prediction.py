@@ -108,6 +108,13 @@ class Predictor:
         """Return the most probable class of each row."""
         return self._map(X, lambda scores: scores.argmax(0)).astype(int)
 
+    def score_block(self, X: Float[Array, "B d"]) -> Float[Array, "classes B"]:
+        """Return ``log p(x, class)`` for as many rows as fit in a cache."""
+        scores = score_rows(self.density, X).log_joint
+        if not np.isfinite(scores.max(0)).all():
+            raise UnscorableRowError
+        return self._by_group(scores)
+
     def _map(self, X: Array, reduce: Callable[[Array], Array], relative: bool = True) -> Array:
         density, linear = self.density, self._linear if relative else None
 
@@ -118,15 +125,12 @@ class Predictor:
                 )
                 scores += linear.intercepts[:, None]
                 if np.isfinite(scores.sum()):  # as it is unless a cell is missing
-                    return scores
-            scores = score_rows(density, x).log_joint
-            if not np.isfinite(scores.max(0)).all():
-                raise UnscorableRowError
-            return scores
+                    return self._by_group(scores)
+            return self.score_block(x)
 
         def block(rows: slice) -> Array:
             with np.errstate(invalid="ignore", over="ignore", divide="ignore"):
-                return reduce(self._by_group(score(X[rows])))
+                return reduce(score(X[rows]))
 
         cells_per_row = density.means.size if linear is None else sum(density.means.shape)
         return map_blocks(block, len(X), cells_per_row)

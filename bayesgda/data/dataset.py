@@ -161,13 +161,18 @@ class Dataset:
 
     def without(self, rows: Int[Array, " m"]) -> Dataset:
         """Take one unit of weight, or all that they have, from each of `rows`."""
-        weights = np.array(self.counts)
-        weights[rows] = np.maximum(weights[rows] - 1, 0)
-        return replace(self, weights=weights)
+        return replace(self, weights=one_fewer(self.counts, rows))
 
     def _marks(self, rows: Index) -> tuple[Array | None, Array | None]:
         labels = None if self.labels is None else self.labels[rows]
         return labels, None if self.weights is None else self.weights[rows]
+
+
+def one_fewer(weights: Float[Array, " n"], rows: Int[Array, " m"]) -> Float[Array, " n"]:
+    """Return the weights with one unit, or all that they have, taken from each of `rows`."""
+    fewer = np.array(weights)
+    fewer[rows] = np.maximum(fewer[rows] - 1, 0)
+    return fewer
 
 
 def class_totals(

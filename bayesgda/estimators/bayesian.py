@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import jax
@@ -71,7 +72,7 @@ class Bayesian(MixtureEstimator):
     @property
     def diagnostics_(self) -> Diagnostics | None:
         """The worst ``r_hat`` and ``ess``, and ``n_divergent``; None for an exact fit."""
-        return self._posterior.diagnostics
+        return self._posterior.checks
 
     @property
     def draws_(self) -> Draws:
@@ -102,7 +103,12 @@ class Bayesian(MixtureEstimator):
         """
         from bayesgda.report.summary import summarise
 
-        return summarise(self._model, require_between(prob, "prob", 0, 1))
+        model = self._model
+        table = summarise(model, require_between(prob, "prob", 0, 1))
+        if model.known_posterior.deferred is not None:  # so `fit` could not judge the draws
+            judged = replace(model.known_posterior, diagnostics=model.known_posterior.checks)
+            self._warn_about(replace(model, posterior=judged), n_rows=np.inf)
+        return table
 
     def to_arviz(
         self,
@@ -139,7 +145,8 @@ class Bayesian(MixtureEstimator):
         """Return each row's probabilities with how well they are known.
 
         The probabilities ``p(k | x, theta)`` vary over the posterior given the data and the new x,
-        under which their mean is `predict_proba`.
+        under which their mean is `predict_proba`. For a stacked predictive they vary over its
+        candidates too, and are tempered as those are.
 
         Parameters
         ----------

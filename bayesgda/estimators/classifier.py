@@ -53,9 +53,13 @@ class Classifier(ClassifierMixin, MixtureEstimator):
         raise NotImplementedError
 
     def _fit_statistics(
-        self, statistics: ClassStatistics, training: TrainingData, spec: Specification
+        self,
+        statistics: ClassStatistics,
+        training: TrainingData,
+        spec: Specification,
+        earlier: FittedModel | None = None,
     ) -> FittedModel:
-        """Fit complete, labelled, Gaussian rows; `training` holds some or all of them."""
+        """Fit complete, labelled, Gaussian rows: those of `training`, and of any `earlier` fit."""
         raise NotImplementedError
 
     def _read_training(
@@ -94,8 +98,8 @@ class Classifier(ClassifierMixin, MixtureEstimator):
     ) -> Self:
         """Add rows to the fit, with the same result as one `fit` on all rows so far.
 
-        A Bayesian fit gives that result under a fixed prior; a learned one is weighed on the
-        latest rows. Classes may first appear in any call, and until the rows suffice for a fit,
+        A stacked predictive comes close to it: each row is scored when it arrives, and is not
+        kept. Classes may first appear in any call, and until the rows suffice for a fit,
         predicting says what is lacking. Rows must be complete, labelled and Gaussian.
 
         Parameters
@@ -113,7 +117,9 @@ class Classifier(ClassifierMixin, MixtureEstimator):
             require_classes(batch.schema)
             self._checked_class_prior(batch.schema)
             training = batch.keeping(statistics.span.independent())
-            model = self._fit_statistics(statistics, training, self._specification(training.schema))
+            earlier = self._model if self.__sklearn_is_fitted__() else None
+            spec = self._specification(training.schema)
+            model = self._fit_statistics(statistics, training, spec, earlier)
         except DegenerateFitError as error:
             return self.hold(UnfinishedFit(batch.schema, statistics, str(error)))
         return self.hold(model)
@@ -158,7 +164,8 @@ class Classifier(ClassifierMixin, MixtureEstimator):
         """Return the discriminant scores ``log(pi_k p_k(x))``, (n, K).
 
         Under one Gaussian covariance, the quadratic term that all classes share is left out. With
-        two classes the result is the log-odds of the second, (n,).
+        two classes the result is the log-odds of the second, (n,). A stacked predictive gives
+        ``log p(k | x)``.
         """
         model = self.fitted_model()
         scores = model.schema.apply(partial(model.rule.log_joint, relative=True), X)
@@ -212,6 +219,6 @@ class Classifier(ClassifierMixin, MixtureEstimator):
         import pandas as pd
 
         model, K = self._model, len(self.classes_)
-        impartial = model.predictor.with_class_prior(np.full(K, 1 / K))
+        impartial = model.with_options(np.full(K, 1 / K), unlabeled=None).rule
         shares = most_likely_shares(np.asarray(model.schema.apply(impartial.proba, X)))
         return pd.Series(shares, self.classes_, name="class_prior")

@@ -110,7 +110,11 @@ class GDA(Classifier, MaximumLikelihood):
         self.hold(model)
 
     def _fit_statistics(
-        self, statistics: ClassStatistics, training: TrainingData, spec: Specification
+        self,
+        statistics: ClassStatistics,
+        training: TrainingData,
+        spec: Specification,
+        earlier: FittedModel | None = None,
     ) -> FittedModel:
         schema = training.schema
         estimate = fit_moments(statistics.kept_moments(schema), spec, schema)
@@ -208,7 +212,11 @@ class LDA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, GDA):
         return training
 
     def _fit_statistics(
-        self, statistics: ClassStatistics, training: TrainingData, spec: Specification
+        self,
+        statistics: ClassStatistics,
+        training: TrainingData,
+        spec: Specification,
+        earlier: FittedModel | None = None,
     ) -> FittedModel:
         self._n_directions(training.schema)
         return super()._fit_statistics(statistics, training, spec)
@@ -231,7 +239,9 @@ class LDA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, GDA):
     def _linear_terms(self) -> tuple[Array, Array]:
         """Return the slopes over all the columns and the intercepts, as scikit-learn has them."""
         model = self.fitted_model()
-        slopes, intercepts, origin = model.rule.linear_scores()
+        slopes, intercepts, origin = model.predictor.with_class_prior(
+            model.class_prior
+        ).linear_scores()
         if origin is not None:
             intercepts = intercepts - slopes @ origin
         coef = np.zeros((len(slopes), model.schema.n_columns))

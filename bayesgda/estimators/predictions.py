@@ -16,6 +16,7 @@ from bayesgda.data.labels import LabelsLike
 from bayesgda.data.tables import TableLike
 from bayesgda.estimators.holder import ModelHolder
 from bayesgda.fitted import simulation
+from bayesgda.predictive.rule import StackedRule
 
 
 class MixtureEstimator(ModelHolder):
@@ -38,8 +39,8 @@ class MixtureEstimator(ModelHolder):
     def predict_proba(self, X: TableLike) -> Array:
         """Return ``p(k | x) = pi_k p_k(x) / sum_j pi_j p_j(x)``, (n, K).
 
-        A Bayesian fit puts the posterior means of ``pi_k p_k(x)`` into this rule. Missing cells
-        are integrated out.
+        A Bayesian fit puts the posterior means of ``pi_k p_k(x)`` into this rule, or averages it
+        over the tempered candidates of a stacked predictive. Missing cells are integrated out.
         """
         model = self.fitted_model()
         return model.schema.apply(model.rule.proba, X)
@@ -93,5 +94,5 @@ class MixtureEstimator(ModelHolder):
         return simulation.impute_draws(model, X, y, require_count(n_draws, "n_draws"), rng)
 
 
-def _best_label(predictor: Predictor, labels: np.ndarray, X: Array) -> Array:
-    return labels[predictor.best(X)]
+def _best_label(rule: Predictor | StackedRule, labels: np.ndarray, X: Array) -> Array:
+    return labels[rule.best(X)]

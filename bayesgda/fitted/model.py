@@ -21,6 +21,8 @@ from bayesgda.data.schema import Schema
 from bayesgda.data.statistics import ClassStatistics
 from bayesgda.mle.estimate import Estimate
 from bayesgda.posterior.posterior import Posterior
+from bayesgda.predictive.rule import StackedRule
+from bayesgda.predictive.stack import Stack
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,10 +31,12 @@ class FittedModel:
 
     Attributes
     ----------
-    mixture
-        The maximum-likelihood estimate, or the posterior mean.
+    point : optional
+        The `mixture`, unless finding it can wait.
     estimate, posterior
         One of the two is set.
+    stack : optional
+        What a Bayesian classifier predicts from, if not from its posterior.
     statistics : optional
         Where the classes' moments are all that the fit depends on, so that rows can be added.
     class_prior, unlabeled : optional
@@ -41,9 +45,10 @@ class FittedModel:
 
     schema: Schema
     spec: Specification
-    mixture: Mixture
+    point: Mixture | None
     estimate: Estimate | None = None
     posterior: Posterior | None = None
+    stack: Stack | None = None
     statistics: ClassStatistics | None = None
     class_prior: Float[Array, " classes"] | None = None
     unlabeled: object = None
@@ -68,7 +73,9 @@ class FittedModel:
         statistics: ClassStatistics | None = None,
     ) -> FittedModel:
         """Return a Bayesian fit, with any part of `spec` that the posterior decided."""
-        mixture = posterior.mean()
+        if posterior.deferred is not None:
+            return cls(schema, spec, None, posterior=posterior, statistics=statistics)
+        mixture = posterior.mean
         if posterior.size is not None:
             spec = replace(spec, n_subclasses=(mixture.n_components,))
         if posterior.prior.sets_covariances:
@@ -80,6 +87,11 @@ class FittedModel:
         other = replace(self, class_prior=class_prior, unlabeled=unlabeled)
         vars(other)["predictor"] = self.predictor  # which is costly, and does not depend on them
         return other
+
+    @property
+    def mixture(self) -> Mixture:
+        """The maximum-likelihood estimate, or the posterior mean."""
+        return self.known_posterior.mean if self.point is None else self.point
 
     @property
     def known_posterior(self) -> Posterior:
@@ -151,14 +163,17 @@ class FittedModel:
 
     @cached_property
     def predictor(self) -> Predictor:
-        """``p(x, group)``: under the estimate, or the posterior predictive."""
+        """``p(x, group)``: under the estimate, the untempered stack, or the posterior."""
+        if self.stack is not None:
+            return self.stack.predictor
         mixture = self.mixture if self.posterior is None else self.posterior.predictive()
         return Predictor(mixture, self.groups)
 
     @property
-    def rule(self) -> Predictor:
-        """The predictor behind Bayes' rule, under any `class_prior`."""
-        return self.predictor.with_class_prior(self.class_prior)
+    def rule(self) -> Predictor | StackedRule:
+        """What applies Bayes' rule, under any `class_prior`."""
+        rule = self.predictor if self.stack is None else self.stack.rule
+        return rule.with_class_prior(self.class_prior)
 
     @cached_property
     def density(self) -> Predictor:

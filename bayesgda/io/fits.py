@@ -15,10 +15,12 @@ from bayesgda.data.schema import Schema
 from bayesgda.data.statistics import ClassStatistics
 from bayesgda.fitted.model import FittedModel, UnfinishedFit
 from bayesgda.io.sizes import read_size, write_size
+from bayesgda.io.stacks import read_stack, write_stack
 from bayesgda.io.values import Fields
 from bayesgda.mle.estimate import Estimate
 from bayesgda.posterior.diagnostics import Diagnostics
 from bayesgda.posterior.exact import ConjugateMixture
+from bayesgda.posterior.host_gibbs import HostSampler
 from bayesgda.posterior.posterior import Posterior
 from bayesgda.posterior.target import Chains
 
@@ -35,6 +37,8 @@ def write_fit(fit: FittedModel | UnfinishedFit) -> Fields:
         saved["maximum"] = _write_estimate(fit.estimate)
     if fit.posterior is not None:
         saved["posterior"] = _write_posterior(fit.posterior)
+    if fit.stack is not None:
+        saved["stack"] = write_stack(fit.stack)
     return saved
 
 
@@ -49,7 +53,10 @@ def read_fit(saved: Fields, estimator: str) -> FittedModel | UnfinishedFit:
         estimate = _read_estimate(saved["maximum"], saved)
         return FittedModel.of_estimate(schema, spec, estimate, statistics)
     posterior = _read_posterior(saved["posterior"], spec, schema.n_features)
-    return FittedModel(schema, spec, saved["mixture"], posterior=posterior, statistics=statistics)
+    stack = read_stack(saved["stack"], spec) if "stack" in saved else None
+    return FittedModel(
+        schema, spec, saved["mixture"], posterior=posterior, stack=stack, statistics=statistics
+    )
 
 
 def _write_schema(schema: Schema) -> Fields:
@@ -85,9 +92,17 @@ def _read_specification(saved: Fields) -> Specification:
     return Specification(structure, counts, saved["df"], saved["shrinkage"])
 
 
+def _write_moments(moments: Moments) -> Fields:
+    return {"counts": moments.counts, "means": moments.means, "scatters": moments.scatters}
+
+
+def _read_moments(saved: Fields) -> Moments:
+    return Moments(saved["counts"], saved["means"], saved["scatters"], masses=saved["counts"])
+
+
 def _write_statistics(statistics: ClassStatistics) -> Fields:
     moments, span = statistics
-    saved: Fields = {"counts": moments.counts, "means": moments.means, "scatters": moments.scatters}
+    saved = _write_moments(moments)
     if span is not None:
         saved["span"] = {
             "n_rows": span.n_rows,
@@ -100,7 +115,7 @@ def _write_statistics(statistics: ClassStatistics) -> Fields:
 
 
 def _read_statistics(saved: Fields) -> ClassStatistics:
-    moments = Moments(saved["counts"], saved["means"], saved["scatters"], masses=saved["counts"])
+    moments = _read_moments(saved)
     if "span" not in saved:
         return ClassStatistics(moments, span=None)
     span = saved["span"]
@@ -150,6 +165,8 @@ def _write_posterior(posterior: Posterior) -> Fields:
             "counts": chains.counts,
             "variables": chains.sites,
         }
+    if (sampler := posterior.deferred) is not None:
+        saved["deferred"] = _write_moments(sampler.moments) | {"n_warmup": sampler.n_warmup}
     if (checks := posterior.diagnostics) is not None:
         saved["diagnostics"] = {
             "r_hat": checks.r_hat,
@@ -163,7 +180,7 @@ def _write_posterior(posterior: Posterior) -> Fields:
 
 
 def _read_posterior(saved: Fields, spec: Specification, n_features: int) -> Posterior:
-    chains = diagnostics = size = None
+    chains = diagnostics = size = deferred = None
     if part := saved.get("chains"):
         chains = Chains(
             part["draws"], part["sample_stats"], counts=part["counts"], sites=part["variables"]
@@ -175,10 +192,14 @@ def _read_posterior(saved: Fields, spec: Specification, n_features: int) -> Post
     if part := saved.get("size"):
         size = read_size(part)
         spec = replace(spec, n_subclasses=(len(size.log_prior),))  # the prior allows for them all
+    candidates = saved["prior"].build_candidates(spec, n_features)
+    if part := saved.get("deferred"):
+        moments = _read_moments(part)
+        deferred = HostSampler(candidates.models[0], moments, part["n_warmup"], saved["seed"])
     return Posterior(
         method=saved["inference"],
         prior=saved["prior"],
-        candidates=saved["prior"].build_candidates(spec, n_features),
+        candidates=candidates,
         prior_is_fixed=saved["prior_is_fixed"],
         shape=(saved["n_chains"], saved["n_draws"]),
         seed=saved["seed"],
@@ -190,4 +211,5 @@ def _read_posterior(saved: Fields, spec: Specification, n_features: int) -> Post
         diagnostics=diagnostics,
         size=size,
         log_evidence=saved["log_evidence"],
+        deferred=deferred,
     )

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from bayesgda.backend.arrays import Array
 from bayesgda.backend.errors import require_memory
+from bayesgda.backend.trees import merge_axes
 from bayesgda.core.moments import Moments
 from bayesgda.core.scatter import Scatter
 from bayesgda.core.specification import Specification
@@ -18,13 +18,14 @@ from bayesgda.data.chunk import Chunk
 from bayesgda.data.training import TrainingData
 from bayesgda.mle.labelled import maximise
 from bayesgda.mle.problem import Problem
-from bayesgda.posterior.exact import group_by_sharing
-from bayesgda.posterior.posterior import Posterior
+from bayesgda.posterior import host_gibbs
+from bayesgda.posterior.diagnostics import diagnose
+from bayesgda.posterior.exact import ConjugateMixture, group_by_sharing
+from bayesgda.posterior.posterior import N_AVERAGED, Posterior
 from bayesgda.posterior.sampling import SamplerSettings, sample_posterior
 from bayesgda.posterior.starts import as_start, maxima_of_best_sizes, rival_maxima
 from bayesgda.posterior.target import Start, Target
 from bayesgda.priors import defaults, mixtures
-from bayesgda.priors.learning import scored_rows
 from bayesgda.priors.protocol import Prior, PriorModel
 from bayesgda.priors.scales import PriorScales
 
@@ -34,25 +35,27 @@ _MOST_REPEATS = 2_000_000  # rows that whole weights may add, each with a label 
 def scatters_needed(spec: Specification, prior: Prior | None) -> tuple[type[Scatter], bool]:
     """Return the layout of the moments that a fit needs, and whether they may be pooled."""
     structure = _starting_structure(spec, prior)
-    # The default is learned from each class's scatter.
-    may_pool = prior is not None and not prior.sets_covariances
+    may_pool = prior is None or not prior.sets_covariances
     return structure.layout, structure.is_pooled and may_pool
 
 
 def fit_moments(
     moments: Moments,
-    training: TrainingData,
+    is_kept: Bool[Array, " columns"],
     spec: Specification,
     prior: Prior | None,
     settings: SamplerSettings,
+    *,
+    needs_draws: bool,
 ) -> Posterior:
     """Fit a classifier to complete, labelled, Gaussian rows, of which only `moments` matter.
 
-    `training` holds some or all of those rows, on which to learn a default prior.
+    Unless the predictions `needs_draws`, those of the default prior wait until they are asked for.
     """
     moments = moments.in_layout(*scatters_needed(spec, prior))
-    scales = PriorScales(spec.structure, moments, training.schema.is_kept)
-    posterior = _blank_posterior(training, spec, prior, scales, settings)
+    scales = PriorScales(spec.structure, moments, is_kept)
+    default = defaults.classifier_prior(scales, must_be_conjugate=settings.method == "exact")
+    posterior = _blank_posterior(spec, prior, default, scales, settings)
     prior_model, conjugates = posterior.candidates.models[0], posterior.conjugate_priors()
     posterior = replace(posterior, method=_choose_method(settings.method, prior_model, rows=None))
     if conjugates and posterior.prior.is_generative:
@@ -61,6 +64,12 @@ def fit_moments(
         exact = [conjugate.condition(moments) for conjugate in conjugates]
         groups = group_by_sharing(exact, posterior.candidates.shares)
         return replace(posterior, conjugate_mixtures=groups)
+    if posterior.method == "gibbs" and prior_model.steps_on_host:
+        n_warmup = host_gibbs.WARMUP if settings.n_warmup is None else settings.n_warmup
+        sampler = host_gibbs.HostSampler(prior_model, moments, n_warmup, settings.seed)
+        if prior is None and settings.method == "auto" and not needs_draws:
+            return replace(posterior, deferred=sampler)
+        return _sample_on_host(posterior, sampler)
     steadied = moments.steadied(scales.variances)
     estimate = maximise(_starting_structure(spec, prior), steadied).mixture(steadied)
     target = Target(prior_model, moments, spec.component_class)
@@ -87,7 +96,11 @@ def fit_rows(
 
     floor = mixtures.rounding_scatter(problem.steps, data.total_weight) if spec.is_mixture else None
     scales = PriorScales(spec.structure, runs[0].moments, training.schema.is_kept, floor)
-    posterior = _blank_posterior(training, spec, prior, scales, settings, size_is_known)
+    if spec.is_mixture:
+        default = mixtures.mixture_prior(spec, scales, size_is_known)
+    else:
+        default = defaults.classifier_prior(scales, steps=problem.steps)
+    posterior = _blank_posterior(spec, prior, default, scales, settings)
     prior_model = posterior.candidates.models[0]
     rows = data.load() if problem.is_large else problem.sample
     posterior = replace(posterior, method=_choose_method(settings.method, prior_model, rows))
@@ -126,6 +139,20 @@ def fit_unknown_size(
     return posterior
 
 
+def _sample_on_host(blank: Posterior, sampler: host_gibbs.HostSampler) -> Posterior:
+    """Fill in the draws, and the conjugate conditionals to predict from."""
+    chains = sampler.sample(*blank.shape, n_conditionals=N_AVERAGED)
+    assert chains.conditionals is not None
+    conditionals = merge_axes(chains.conditionals)
+    n = len(conditionals.df)
+    return replace(
+        blank,
+        conjugate_mixtures=[ConjugateMixture(conditionals, np.full(n, 1 / n))],
+        chains=chains._replace(conditionals=None),
+        diagnostics=diagnose(chains),
+    )
+
+
 def _starting_structure(spec: Specification, prior: Prior | None) -> Structure:
     """Return the structure of the first estimates, with correlations if the prior may have any."""
     structure = spec.structure
@@ -135,20 +162,15 @@ def _starting_structure(spec: Specification, prior: Prior | None) -> Structure:
 
 
 def _blank_posterior(
-    training: TrainingData,
     spec: Specification,
     prior: Prior | None,
+    default: Prior,
     scales: PriorScales,
     settings: SamplerSettings,
-    size_is_known: bool = True,
 ) -> Posterior:
     """Return a posterior that so far has only its prior, filled in and built."""
     is_fixed = prior is not None and not prior.left_out()
-    if prior is None:
-        prior = defaults.default_prior(
-            spec, scales, size_is_known, partial(scored_rows, training.rows)
-        )
-    prior = prior.fill(scales)
+    prior = (default if prior is None else prior).fill(scales)
     return Posterior(
         method=settings.method,
         prior=prior,

@@ -69,7 +69,8 @@ class ExactGivenRow:
 
     In a conjugate's whitened coordinates, adding the row changes the scale from I to ``I + v v'``.
     So one set of Bartlett factors serves all rows, and no matrix is factorised for a row.
-    Arrays are (conjugates, replicates, K, d, B).
+    Arrays are (conjugates, replicates, K, d, B). With a finite `row_df`, the same draws score the
+    row as a Student-t, which is an approximation.
     """
 
     def __init__(
@@ -79,9 +80,10 @@ class ExactGivenRow:
         shares: ClassShares,
         n_replicates: int,
         rng: np.random.Generator,
+        row_df: float = np.inf,
     ) -> None:
-        conjugates = mixture.conjugates.marginal(columns)
-        predictive = conjugates.predictive()
+        conjugates, self.row_df = mixture.conjugates.marginal(columns), row_df
+        predictive = conjugates.predictive(row_df)
         weights = shares.apply(predictive.weights) * mixture.shares[:, None]
         self.scores = _StackScores(predictive.replace(weights=weights))
 
@@ -126,6 +128,8 @@ class ExactGivenRow:
             distances, log_growth = self._unrelated(gaps, is_chosen)
         else:
             distances, log_growth = self._general(gaps, is_chosen)
+        if self.row_df < np.inf:
+            distances = (self.row_df + X.shape[1]) * np.log1p(distances / self.row_df)
         without, with_row = self.log_pivots
         log_det = np.where(is_chosen | own.shared, with_row, without) + self.log_det
         log_joint = np.take_along_axis(self.log_weights, chosen, -1) + log_det

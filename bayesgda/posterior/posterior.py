@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from jaxtyping import Bool
@@ -11,8 +12,9 @@ from bayesgda.backend.arrays import Array
 from bayesgda.backend.trees import evenly_spaced, take
 from bayesgda.core.draws import Draws
 from bayesgda.core.mixture import Mixture
-from bayesgda.posterior.diagnostics import Diagnostics
+from bayesgda.posterior.diagnostics import Diagnostics, diagnose
 from bayesgda.posterior.exact import ConjugateMixture, draw_independently, posterior_mean, ungroup
+from bayesgda.posterior.host_gibbs import HostSampler
 from bayesgda.posterior.size_posterior import SizePosterior
 from bayesgda.posterior.target import Chains
 from bayesgda.priors.conjugate import Conjugate
@@ -43,6 +45,8 @@ class Posterior:
     size : optional
         If the number of components was sampled. All else is then conditional on the commonest
         number of clusters.
+    deferred : optional
+        Where no prediction needs draws: the sampler that makes them when they are asked for.
     """
 
     method: str
@@ -56,6 +60,7 @@ class Posterior:
     diagnostics: Diagnostics | None = None
     size: SizePosterior | None = None
     log_evidence: float | None = None
+    deferred: HostSampler | None = None
 
     def conjugate_priors(self) -> list[Conjugate]:
         """Return the candidate priors if they are conjugate, and otherwise none."""
@@ -68,19 +73,34 @@ class Posterior:
             return Mixture.join([group.predictive() for group in self.conjugate_mixtures])
         return average(evenly_spaced(self.draws(), N_AVERAGED))
 
+    @cached_property
     def mean(self) -> Mixture:
-        """Return the mixture whose parameters are the posterior means."""
+        """The mixture whose parameters are the posterior means."""
+        if self.deferred is not None:
+            return self.deferred.mean()
         if self.chains is None:
             return posterior_mean(self.conjugate_mixtures)
         return self.chains.draws.parameter_means()
 
     def sampled(self, shape: tuple[int, int] | None = None) -> Chains:
-        """Return the chains. An exact posterior draws them now, the same ones every time."""
+        """Return the chains. Any that a fit did not need are drawn now, the same every time."""
         if self.chains is not None:
             return self.chains
+        if self.deferred is not None:
+            return self._deferred_chains if shape is None else self.deferred.sample(*shape)
         posteriors = ungroup(self.conjugate_mixtures, self.conjugate_priors())
         rng = np.random.default_rng(self.seed)
         return draw_independently(posteriors, self.candidates.shares, shape or self.shape, rng)
+
+    @cached_property
+    def _deferred_chains(self) -> Chains:
+        assert self.deferred is not None
+        return self.deferred.sample(*self.shape)
+
+    @cached_property
+    def checks(self) -> Diagnostics | None:
+        """The `diagnostics`, for which a deferred sampler runs now."""
+        return self.diagnostics if self.deferred is None else diagnose(self.sampled())
 
     def draws(self) -> Draws:
         """Return the parameters' draws, with leading axes (chain, draw)."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -33,23 +33,27 @@ class Spread(NamedTuple):
 
 
 def probability_spread(
-    posterior: Posterior,
+    sources: Callable[[Array], Sequence[GivenRow]],
     X: Float[Array, "n d"],
     groups: Int[Array, " K"],
-    class_prior: Float[Array, " classes"] | None,
     prob: float,
 ) -> Spread:
-    """Summarise each row's class probabilities, holding only a few rows' draws at a time."""
+    """Summarise each row's class probabilities, holding only a few rows' draws at a time.
+
+    `sources` takes the columns that some rows have, and `groups` adds up what they draw.
+    """
     n_classes = int(groups[-1]) + 1
     table = np.empty((len(X), 2 * n_classes + 2))
     for rows, columns in patterns(X):
-        sources = _sources(posterior, columns, ClassShares(groups, class_prior))
-        summarise = partial(_summarise_block, sources, X[rows][:, columns], groups, prob)
+        summarise = partial(_summarise_block, sources(columns), X[rows][:, columns], groups, prob)
         table[rows] = map_blocks(summarise, len(rows), N_DRAWS * len(groups) * X.shape[1])
     return Spread(table[:, :n_classes], table[:, n_classes:-2], table[:, -2], table[:, -1])
 
 
-def _sources(posterior: Posterior, columns: Array, shares: ClassShares) -> Sequence[GivenRow]:
+def posterior_sources(
+    posterior: Posterior, shares: ClassShares, columns: Int[Array, " m"]
+) -> Sequence[GivenRow]:
+    """Return the sources of draws under the posterior predictive."""
     mixtures = posterior.conjugate_mixtures
     if not mixtures:
         return [Reweighted(evenly_spaced(posterior.draws(), 2 * N_DRAWS), columns, shares)]

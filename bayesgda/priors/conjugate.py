@@ -19,7 +19,22 @@ from bayesgda.core.draws import Draws
 from bayesgda.core.mixture import Mixture
 from bayesgda.core.moments import Moments
 from bayesgda.core.scatter import Scatter
+from bayesgda.core.structures import Structure
 from bayesgda.priors.scales import by_component, positive
+
+KNOWN = 1e100  # the strength of a mean that is held fixed
+
+
+def form_of(structure: Structure) -> str:
+    """Return the `Conjugate.form` that has as much freedom as one covariance of a structure."""
+    if structure.shape == "I":
+        return "scalar"
+    return "diagonal" if structure.is_diagonal else "full"
+
+
+def with_tails(tail_df: Array, row_df: float) -> Array:
+    """Combine two sources of heavy tails. The variances of their log-precisions, 2 / df, add."""
+    return tail_df if row_df == np.inf else 1 / (1 / tail_df + 1 / row_df)
 
 
 class Location(NamedTuple):
@@ -125,10 +140,13 @@ class Conjugate:
             scale=self.scale + added,
         )
 
-    def predictive(self) -> Mixture:
-        """Return a new row's distribution: Student-t, with scale ``(1 + 1/kappa) Psi / df``."""
-        df = self.tail_df
-        sigma = self.root().scaled(((1 + 1 / self.location.strength) / df) ** 0.5)
+    def predictive(self, row_df: float = np.inf) -> Mixture:
+        """Return a new row's distribution: Student-t, with scale ``(1 + 1/kappa) Psi / df``.
+
+        If the rows themselves are Student-t on `row_df`, its tails are those of `with_tails`.
+        """
+        sigma = self.root().scaled(((1 + 1 / self.location.strength) / self.tail_df) ** 0.5)
+        df = with_tails(self.tail_df, row_df)
         if self.form == "diagonal":
             df = df[..., None] * np.ones(self.n_features)
         return Mixture.of(self.expected_weights(), self.location.mean, sigma, df)
@@ -173,6 +191,13 @@ class Conjugate:
         sigma = self.draw_covariances(rng, size)
         weights = dirichlet(rng, self.location.concentration + np.zeros((*size, 1)))
         return Draws.of(weights, self.draw_means(sigma, rng, size), sigma)
+
+    def broadcast(self) -> Conjugate:
+        """Give the leading axes of the means to the arrays that all of them share."""
+        concentration, mean, strength = self.location
+        ones = np.ones(mean.shape[:-1])
+        location = Location(concentration * ones, mean, strength * ones)
+        return replace(self, location=location, df=self.df * ones)
 
     def marginal(self, columns: Int[Array, " m"]) -> Conjugate:
         """Return the implied distribution for some of the columns."""

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeAlias
 
-from bayesgda.core.specification import Specification
+from jaxtyping import Float
+
+from bayesgda.backend.arrays import Array
 from bayesgda.core.structures import Structure
-from bayesgda.data.chunk import Chunk
 from bayesgda.priors.function import FunctionPrior
-from bayesgda.priors.learning import learn
-from bayesgda.priors.mixtures import mixture_prior
+from bayesgda.priors.huang_wand import HuangWandPrior, own_variances
 from bayesgda.priors.normal_inverse_wishart import NormalInverseWishart
 from bayesgda.priors.protocol import Prior
 from bayesgda.priors.scales import PriorScales
@@ -28,8 +28,8 @@ def read_prior(prior: object) -> Prior | None:
     if callable(prior) and not isinstance(prior, type):
         return FunctionPrior.of(prior)
     raise ValueError(
-        "prior must be None, a NormalInverseWishart, StructuredPrior or HierarchicalPrior, or a"
-        f" NumPyro function; got {prior!r}."
+        "prior must be None, a HuangWandPrior, NormalInverseWishart, StructuredPrior or"
+        f" HierarchicalPrior, or a NumPyro function; got {prior!r}."
     )
 
 
@@ -38,18 +38,18 @@ def weak_prior(structure: Structure) -> NormalInverseWishart | StructuredPrior:
     return NormalInverseWishart() if structure.is_conjugate else StructuredPrior()
 
 
-def is_learned_by_default(spec: Specification, n_features: int) -> bool:
-    """Whether the default is a `LearnedPrior`: for LDA and QDA, which one feature always is."""
-    is_lda_or_qda = spec.structure.code in ("EEE", "VVV") or n_features == 1
-    return is_lda_or_qda and not spec.is_mixture
-
-
-def default_prior(
-    spec: Specification, scales: PriorScales, size_is_known: bool, rows: Callable[[], Chunk]
+def classifier_prior(
+    scales: PriorScales, steps: Float[Array, " d"] | None = None, *, must_be_conjugate: bool = False
 ) -> Prior:
-    """Return the default, not yet filled in. If it is learned, it is from `rows()`."""
-    if is_learned_by_default(spec, scales.n_features):
-        return learn(rows(), scales.moments, shared=spec.structure.is_shared)
-    if spec.is_mixture:
-        return mixture_prior(spec, scales, size_is_known)
-    return weak_prior(spec.structure)
+    """Return the default for one component a class, not yet filled in.
+
+    `steps` is each column's resolution, where rows are completed by draws and so are never tied.
+    """
+    structure = scales.structure
+    is_lda_or_qda = structure.code in ("EEE", "VVV") or scales.n_features == 1
+    if is_lda_or_qda and not must_be_conjugate:
+        return HuangWandPrior(floor=None if steps is None else steps**2 / 12)
+    if structure.code in ("VII", "VVI") and not is_lda_or_qda:
+        # The pooled variances would swamp those of a narrow class.
+        return NormalInverseWishart(scale=own_variances(scales).min(0))
+    return weak_prior(structure)

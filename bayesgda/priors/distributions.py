@@ -63,7 +63,7 @@ class GammaAbove(dist.Distribution):
 
     pytree_data_fields = "df", "least"
 
-    def __init__(self, df: Float[Array, ""], least: Float[Array, " m"]) -> None:
+    def __init__(self, df: Float[Array, ""], least: Float[Array, " *shape"]) -> None:
         self.df, self.least = df, least
         super().__init__(batch_shape=least.shape)
 

@@ -1,4 +1,4 @@
-"""A weighted set of conjugate priors, as `learning` makes for the Bayesian classifiers."""
+"""A weighted set of conjugate priors, which classifiers saved in format 1 may hold."""
 
 from __future__ import annotations
 
@@ -53,9 +53,10 @@ class Recipe:
 @saved_as("learned")
 @dataclass(frozen=True, eq=False, repr=False)
 class LearnedPrior(Prior):
-    """The default prior of `BayesianLDA` and `BayesianQDA`, as it was learned.
+    """The `prior_` of a default `BayesianLDA` or `BayesianQDA` that version 0.1 saved.
 
-    Pass it as ``prior=`` to use the same candidates and weights again.
+    It was fitted to the data for prediction, and its intervals are too narrow. Pass it as
+    ``prior=`` to use the same candidates and weights again.
 
     Attributes
     ----------

@@ -15,7 +15,7 @@ from jaxtyping import Bool, Float, Int
 
 from bayesgda.backend.arrays import Array
 from bayesgda.core.density import log_student
-from bayesgda.priors.conjugate import Conjugate
+from bayesgda.priors.conjugate import Conjugate, with_tails
 
 _LEAST_RATIO = 1e-12  # of determinants, below which only rounding error is left
 ALL_OF_IT = 1 - 1e-9  # a share of a class's weight that is the whole, but for rounding
@@ -26,39 +26,28 @@ def can_leave_out(removed: Float[Array, " n"], totals: Float[Array, " n"]) -> Bo
     return removed < ALL_OF_IT * totals
 
 
-class Downdate(NamedTuple):
-    """A row's squared distance under a scale that has lost ``c e e'``, and the fall in its size."""
-
-    distances: Array
-    ratio: Array  # of the new determinant to the old
-
-    @classmethod
-    def of(cls, offset: Array, cross_squared: Array, residual: Array, c: Array) -> Downdate:
-        """Take the forms ``o' P o``, ``(o' P e)^2`` and ``e' P e``, under the inverse scale P.
-
-        Here o is the row's offset from the mean at which it is scored.
-        """
-        ratio = np.maximum(1 - c * residual, _LEAST_RATIO)
-        return cls(offset + c / ratio * cross_squared, ratio)
-
-    def log_density(
-        self, log_det: Array, tail_df: Array, strength: Array, left: Array, d: int
-    ) -> Array:
-        """Return the Student-t log-density, once a mean's `strength` has fallen to `left`.
-
-        `log_det` and `tail_df` are those of the new scale.
-        """
-        size = (1 + 1 / left) / tail_df
-        distances = self.distances * (strength / left) ** 2 / size
-        return log_student(distances, tail_df, d) - (log_det + d * np.log(size)) / 2
-
-
 class LeftOut(NamedTuple):
-    """What a posterior says of each of its n rows, without that row."""
+    """What a posterior says of each of its n rows, without that row: a Student-t for each class.
 
-    log_joint: Float[Array, "K n"]  # log p(x, k)
+    Under the diagonal form there is one for each column, and otherwise that axis has length 1.
+    """
+
+    distances: Float[Array, "K _ n"]
+    log_determinants: Float[Array, "K _ n"]
+    tail_df: Float[Array, "K 1 n"]
+    dimension: int
     weights: Float[Array, "K n"]  # p(k)
     ratio: Float[Array, " n"]  # the least share of a scale that is left; digits are lost near 0
+
+    def log_density(self, df: float = np.inf) -> Float[Array, "K n"]:
+        """Return ``log p_k(x)``, with tails as in `Conjugate.predictive`."""
+        heights = log_student(self.distances, with_tails(self.tail_df, df), self.dimension)
+        return (heights - self.log_determinants / 2).sum(1)
+
+    @property
+    def log_joint(self) -> Float[Array, "K n"]:
+        """``log p(x, k)``."""
+        return np.log(self.weights) + self.log_density()
 
 
 def leave_out(
@@ -66,32 +55,44 @@ def leave_out(
     X: Float[Array, "n d"],
     labels: Int[Array, " n"],
     removed: Float[Array, " n"],
+    pooling: float = 0.0,
 ) -> LeftOut:
-    """Score each row of a posterior's data, once the weight `removed` of it is taken out."""
+    """Score each row of a posterior's data, once the weight `removed` of it is taken out.
+
+    `pooling` is the share of a row that counts towards the other classes' scales.
+    """
     (concentration, mean, strength), scale = posterior.location, posterior.root()
     own = (np.arange(len(mean))[:, None] == labels) * removed
-    lost = np.broadcast_to(removed, own.shape) if posterior.shared else own
+    lost = (own + (1.0 if posterior.shared else pooling) * (removed - own))[:, None]
     c = lost / (1 - removed / strength[labels])
-    tail_df = posterior.tail_df[:, None] - posterior.df_per_row * lost
-    before, left = strength[:, None], strength[:, None] - own
-    offsets = scale.whiten(X.T - mean[:, :, None])
-    residuals = scale.whiten((X - mean[labels]).T[None])
+    whiten = scale.whitener()
+    offsets = whiten(X.T - mean[:, :, None])
+    residuals = offsets + whiten(mean[:, :, None] - mean.T)[:, :, labels]
 
+    # The forms o'Po, e'Pe and (o'Pe)^2 under the inverse scale P, for offsets o from each mean.
+    log_det: Array
     if posterior.form == "diagonal":  # d problems in one dimension
-        squares = offsets**2, (offsets * residuals) ** 2, residuals**2
-        downdate = Downdate.of(*squares, c[:, None])
-        log_det = 2 * np.log(scale.pivots)[..., None] + np.log(downdate.ratio)
-        cells = downdate.log_density(log_det, tail_df[:, None], before[:, None], left[:, None], 1)
-        log_density, ratio = cells.sum(1), downdate.ratio.min((0, 1))
+        offset, residual, dimension = offsets**2, residuals**2, 1
+        log_det = 2 * np.log(scale.pivots)[..., None]
     else:
-        offset, residual = (offsets**2).sum(1), (residuals**2).sum(1)
-        if posterior.form == "full":
-            downdate = Downdate.of(offset, (offsets * residuals).sum(1) ** 2, residual, c)
-        else:  # a scalar shrinks in every direction as it would along e
-            downdate = Downdate.of(offset, offset * residual, residual, c)
-        log_det = scale.log_determinants[:, None] + posterior.df_per_row * np.log(downdate.ratio)
-        log_density = downdate.log_density(log_det, tail_df, before, left, X.shape[1])
-        ratio = downdate.ratio.min(0)
+        offset, residual, dimension = _dot(offsets, offsets), _dot(residuals, residuals), X.shape[1]
+        log_det = scale.log_determinants[:, None, None]
+    # A scalar shrinks in every direction as it would along e.
+    cross = _dot(offsets, residuals) ** 2 if posterior.form == "full" else offset * residual
+    ratio = np.maximum(1 - c * residual, _LEAST_RATIO)
 
-    weights = (concentration[:, None] - own) / (concentration.sum() - removed)
-    return LeftOut(np.log(weights) + log_density, weights, ratio)
+    tail_df = posterior.tail_df[:, None, None] - posterior.df_per_row * lost
+    before, left = strength[:, None, None], (strength[:, None] - own)[:, None]
+    size = (1 + 1 / left) / tail_df
+    return LeftOut(
+        distances=(offset + c / ratio * cross) * (before / left) ** 2 / size,
+        log_determinants=log_det + posterior.df_per_row * np.log(ratio) + dimension * np.log(size),
+        tail_df=tail_df,
+        dimension=dimension,
+        weights=(concentration[:, None] - own) / (concentration.sum() - removed),
+        ratio=ratio.min((0, 1)),
+    )
+
+
+def _dot(a: Float[Array, "K d n"], b: Float[Array, "K d n"]) -> Float[Array, "K 1 n"]:
+    return np.einsum("kdn,kdn->kn", a, b)[:, None]

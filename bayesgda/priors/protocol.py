@@ -9,14 +9,13 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple, Protocol, Self, TypeAlias, TypeVar, runtime_checkable
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias, TypeVar, runtime_checkable
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
 from bayesgda.backend.arrays import Array
-from bayesgda.backend.random import Stream
 from bayesgda.core.covariance import Covariance
 from bayesgda.core.mixture import Mixture
 from bayesgda.core.moments import Moments
@@ -75,6 +74,8 @@ class PriorModel(Protocol):
     """
 
     has_gibbs_step: ClassVar[bool] = False
+    # Whether that step also runs in NumPy, on sites with a leading axis of chains.
+    steps_on_host: ClassVar[bool] = False
     # Whether its variables mean something to the user, so that `to_arviz` exports them.
     shows_variables: ClassVar[bool] = False
 
@@ -108,7 +109,7 @@ class PriorModel(Protocol):
         raise TypeError(_lacks(self, "covariance"))
 
     def gibbs_step(
-        self, sites: Sites, moments: Moments, rng: Stream
+        self, sites: Sites, moments: Moments, rng: Any
     ) -> tuple[Sites, Conjugate | None]:
         """Draw new variables, given the moments of completed rows.
 

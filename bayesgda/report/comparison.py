@@ -15,6 +15,7 @@ from bayesgda.data.labels import LabelsLike
 from bayesgda.data.tables import TableLike, row_index
 from bayesgda.fitted.model import FittedModel
 from bayesgda.report.calibration import read_truth
+from bayesgda.report.display import describe_predictive
 from bayesgda.report.fits import HoldsModel, align, read_fit, winner
 from bayesgda.report.page import Page, counted, title, to_resolution
 from bayesgda.report.scores import score
@@ -36,6 +37,8 @@ class Comparison:
         The two estimators, each written on one line.
     prob : float
         The mass of the intervals.
+    predictive : str
+        Which predictive the Bayesian fit uses: a stacked one, or the posterior's.
     parameters : pandas.DataFrame
         For each row of the Bayesian fit's ``summary()``: ``mle``; the posterior's ``mean``, ``sd``,
         ``lower`` and ``upper``; and ``gap``, which is ``(mle - mean) / sd``.
@@ -55,6 +58,7 @@ class Comparison:
 
     names: tuple[str, str]
     prob: float
+    predictive: str
     parameters: pd.DataFrame
     predictions: pd.DataFrame | None = None
     calibration: pd.DataFrame | None = None
@@ -86,7 +90,8 @@ class Comparison:
         n_inside = table["mle"].between(table["lower"], table["upper"]).sum()
         facts = {
             "Parameters": f"the MLE lies inside the {100 * self.prob:g}% interval for"
-            f" {n_inside:,} of {len(table):,}"
+            f" {n_inside:,} of {len(table):,}",
+            "Predictive": self.predictive,
         }
         written = largest.apply(lambda row: row.apply(to_resolution, spread=row["sd"]), axis=1)
         written["gap"] = largest["gap"].map("{:+.2f}".format)
@@ -162,7 +167,8 @@ def compare(
     parameters.insert(0, "mle", [float(named[name]) for name in parameters.index])
     parameters["gap"] = (parameters["mle"] - parameters["mean"]) / parameters["sd"]
     tables = {} if X is None else _on_rows(point, full, order, X, y)
-    return Comparison((title(winner(mle)), title(bayes)), prob, parameters, **tables)
+    names = title(winner(mle)), title(bayes)
+    return Comparison(names, prob, describe_predictive(full), parameters, **tables)
 
 
 def _on_rows(

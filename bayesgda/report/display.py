@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -21,11 +22,14 @@ _SIZES_SHOWN = 3
 
 def describe(estimator: object, model: FittedModel) -> Page:
     """Return the summary of an estimator that holds this fit."""
+    model = _outline(model)
     facts = _model_facts(model)
     if model.estimate is not None:
         facts |= _estimate_facts(model.estimate, model.spec.n_parameters(model.schema.n_features))
     if model.posterior is not None:
         facts |= _posterior_facts(model.posterior)
+        if model.spec.is_classifier:
+            facts["Predictive"] = describe_predictive(model)
     return Page(title(estimator), facts, {"Estimates": _estimates(model)})
 
 
@@ -40,6 +44,43 @@ def size_table(size: SizePosterior) -> pd.DataFrame:
         "clusters": (size.n_clusters[..., None] == numbers).mean((0, 1)),
     }
     return pd.DataFrame(table, pd.RangeIndex(1, len(numbers) + 1, name="number"))
+
+
+def predictive_table(model: FittedModel) -> pd.DataFrame:
+    """Tabulate what a Bayesian classifier's probabilities are an average of."""
+    import pandas as pd
+
+    if model.stack is None:
+        index = pd.Index(["posterior"], name="candidate")
+        return pd.DataFrame({"weight": 1.0, "temperature": 1.0}, index)
+    rows = [
+        {"weight": member.weight, "temperature": member.temperature}
+        | member.candidate.recipe._asdict()
+        | {"df": member.df, "log_loss": member.log_loss}
+        for member in model.stack.members
+    ]
+    table = pd.DataFrame(rows).rename_axis("candidate")
+    return table if table["labelled_only"].any() else table.drop(columns="labelled_only")
+
+
+def describe_predictive(model: FittedModel) -> str:
+    """Say in one line which predictive a Bayesian fit uses."""
+    if model.stack is None:
+        return "posterior predictive"
+    members, weights = model.stack.members, model.stack.rule.weights
+    temperature = np.exp(weights @ np.log(model.stack.rule.temperatures))
+    text = f"stacked, {counted(len(members), 'candidate')}; typical temperature {temperature:.2g}"
+    if not model.spec.structure.is_shared:
+        poolings = np.array([member.candidate.recipe.pooling for member in members])
+        text += f", pooling {weights @ poolings:.2f}"
+    return text
+
+
+def _outline(model: FittedModel) -> FittedModel:
+    """Stand a candidate in for a posterior mean that waits: it has the same weights and means."""
+    if model.point is not None or model.stack is None:
+        return model
+    return replace(model, point=model.stack.candidates[0].conjugate.predictive().replace(df=None))
 
 
 def _kind_of_group(model: FittedModel) -> str:
@@ -78,6 +119,8 @@ def _estimate_facts(estimate: Estimate, n_parameters: int) -> dict[str, str]:
 
 def _posterior_facts(posterior: Posterior) -> dict[str, str]:
     facts, checks = {"Inference": _METHODS[posterior.method]}, posterior.diagnostics
+    if posterior.deferred is not None:
+        facts["Inference"] += ", run when draws are asked for"
     if checks is not None:
         n_chains, n_draws = posterior.shape
         facts["Inference"] += f", {counted(n_chains, 'chain')} of {counted(n_draws, 'draw')}"

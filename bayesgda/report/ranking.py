@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,14 @@ from sklearn.base import clone, is_classifier
 
 from bayesgda.backend.arrays import Array
 from bayesgda.backend.options import require_count
+from bayesgda.backend.threads import serial_blas
+from bayesgda.core.structures import Structure
 from bayesgda.data.dataset import Dataset
 from bayesgda.data.labels import LabelsLike, read_counts
 from bayesgda.data.tables import TableLike
+from bayesgda.data.training import TrainingData
 from bayesgda.fitted.model import FittedModel
+from bayesgda.predictive.fitting import fit_stack
 from bayesgda.report.fits import HoldsModel, winner
 from bayesgda.selection.leave_one_out import LeaveOneOut, total_and_error, was_fitted_to
 
@@ -60,12 +65,13 @@ def rank_models(
     Notes
     -----
     - ``"exact"``: each row is subtracted from the moments. This serves complete data under maximum
-      likelihood or a fully specified conjugate prior, such as a `LearnedPrior` from other data.
-    - ``"refit"``: the model is fitted again, so a prior taken from the data never sees the row.
+      likelihood or a fully specified conjugate prior.
+    - ``"refit"``: the model is fitted again, so neither a stacked predictive nor a prior taken from
+      the data ever sees the row.
     - ``"EM"``: EM runs again from the full fit, and so stays near the same maximum.
     - ``"PSIS"``: the draws are reweighted by ``1 / p(x_i, y_i | theta)``, and rows with a high
-      Pareto k refitted. A weak default prior keeps the units that it took from all rows; a learned
-      prior, or an unknown number of components, is refitted instead.
+      Pareto k refitted. A weak prior keeps the units that it took from all rows. An unknown
+      number of components is refitted instead.
 
     Examples
     --------
@@ -131,12 +137,22 @@ def _prepare(
     model, template = estimator.fitted_model(), clone(winner(estimator))
     if model.has_closed_form:
         template.set_params(inference="auto")  # the same posterior, without any sampling
-    table = np.asarray(model.schema.match(X).values)
+    matched, data = model.schema.match(X), _read(model, X, y, sample_weight)
+    table = np.asarray(matched.values)
 
     def refit(weights: Array) -> FittedModel:
-        return clone(template).fit(table, y, weights).fitted_model()
+        if model.stack is None:
+            return clone(template).fit(table, y, weights).fitted_model()
+        # Only the predictions are scored, and they need no posterior.
+        whole = TrainingData(model.schema, Dataset(table, data.labels), matched.precision)
+        training = whole.reweighted(weights)
+        training.require_observed()
+        structure = Structure.parse(model.spec.structure.code, training.schema.n_features)
+        with serial_blas():
+            stack = fit_stack(training, replace(model.spec, structure=structure))
+        return replace(model, schema=training.schema, stack=stack)
 
-    return LeaveOneOut(model, table, _read(model, X, y, sample_weight), refit, max_refits)
+    return LeaveOneOut(model, table, data, refit, max_refits)
 
 
 def _read(

@@ -60,7 +60,9 @@ class LeaveOneOut:
     def run(self) -> None:
         """Take any shortcut, and refit for whatever rows it leaves."""
         spec, posterior = self.model.spec, self.model.posterior
-        if posterior is not None:
+        if self.model.stack is not None:
+            pass  # its weights and temperatures have seen every row, so it is always learned again
+        elif posterior is not None:
             self._try_posterior_shortcuts(posterior)
         elif what_is_latent(spec, self.data):
             self._in_folds("EM", self._score_by_em)
@@ -116,7 +118,11 @@ class LeaveOneOut:
         self.n_refits += len(folds)
 
     def _most_refits(self, n_rows: int) -> int:
-        if self.model.posterior is not None and not self.model.has_closed_form:
+        model = self.model
+        is_quick = model.posterior is None or model.has_closed_form
+        if model.stack is not None:
+            is_quick = model.statistics is not None and model.spec.structure.is_conjugate
+        if not is_quick:
             return _SAMPLED_FOLDS
         return _FOLDS if n_rows > _ROW_BY_ROW else n_rows
 

@@ -15,6 +15,7 @@ from bayesgda.backend.trees import take
 from bayesgda.core.prediction import Predictor
 from bayesgda.data.labels import LabelsLike
 from bayesgda.data.tables import TableLike
+from bayesgda.predictive.rule import StackedRule
 from bayesgda.report.fits import HoldsModel, read_fit
 from bayesgda.report.plot import view
 from bayesgda.report.plot.style import INK, Panel, colours, group_keys, line_key
@@ -94,7 +95,7 @@ def decision_regions(
     return panel.finish(*(fit.schema.feature_names[j] for j in columns))
 
 
-def _scores(predictor: Predictor, grid: Array) -> Array:
+def _scores(predictor: Predictor | StackedRule, grid: Array) -> Array:
     """Return log-probabilities (classes, y, x), finite even for a class whose prior is zero."""
     scores = predictor.log_proba(grid.reshape(-1, 2)).T.reshape(-1, *grid.shape[:2])
     return np.maximum(scores, -1e100)

@@ -18,6 +18,7 @@ from bayesgda.core.prediction import Predictor
 from bayesgda.data.labels import LabelsLike
 from bayesgda.data.tables import TableLike
 from bayesgda.fitted.model import FittedModel
+from bayesgda.predictive.rule import StackedRule
 from bayesgda.report.plot.style import GREY, colours, marker
 
 _MOST_POINTS, _FEWEST_IN_CLASS = 3000, 30
@@ -94,8 +95,12 @@ def posterior_draws(model: FittedModel, n: int) -> Mixture | None:
     return model.posterior.few_draws(n) if n and model.posterior is not None else None
 
 
-def thin(predictor: Predictor, columns: list[int] | None = None) -> Predictor:
-    """Return a predictor quick enough for a grid, with all but `columns` integrated out."""
+def thin(
+    predictor: Predictor | StackedRule, columns: list[int] | None = None
+) -> Predictor | StackedRule:
+    """Return a rule quick enough for a grid, with all but `columns` integrated out."""
+    if isinstance(predictor, StackedRule):  # which has only a few members
+        return predictor if columns is None else predictor.marginal(columns)
     stacked = predictor.stacked
     shares = stacked.weights.sum(1)
     n = max(_MOST_COMPONENTS // stacked.n_components, _FEWEST_MIXTURES)

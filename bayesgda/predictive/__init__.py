@@ -1,0 +1,1 @@
+"""The stacked predictive: tempered conjugate candidates, weighed on rows left out."""
