@@ -90,6 +90,13 @@ def test_a_column_tied_within_a_class_has_a_small_positive_variance():
     assert_allclose(fit.covariances_[1, 2, 2], X[y == 1, 2].var(), rtol=0.2)
 
 
+def test_columns_collinear_within_a_very_large_class_can_be_sampled():
+    X, y = two(20, 3)
+    X[y == 0, 2] = X[y == 0, 0] - X[y == 0, 1]
+    fit = bg.BayesianQDA(n_draws=20, random_state=0).fit(X, y, np.full(40, 1e8))
+    assert_allclose(fit.draws_.covariances[0, -1, 0], np.cov(X[y == 0].T, bias=True), atol=1e-3)
+
+
 @pytest.mark.slow
 def test_a_wild_cell_does_not_set_the_scales_of_a_robust_fit():
     X, y = IRIS

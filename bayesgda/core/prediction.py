@@ -108,9 +108,14 @@ class Predictor:
         """Return the most probable class of each row."""
         return self._map(X, lambda scores: scores.argmax(0)).astype(int)
 
-    def score_block(self, X: Float[Array, "B d"]) -> Float[Array, "classes B"]:
-        """Return ``log p(x, class)`` for as many rows as fit in a cache."""
-        scores = score_rows(self.density, X).log_joint
+    def score_block(
+        self, X: Float[Array, "B d"], distances: Float[Array, "K B"] | None = None
+    ) -> Float[Array, "classes B"]:
+        """Return ``log p(x, class)`` for a block of rows, whose `distances` may be known."""
+        if distances is None:
+            scores = score_rows(self.density, X).log_joint
+        else:
+            scores = self.density.log_joint(distances, X.shape[1])
         if not np.isfinite(scores.max(0)).all():
             raise UnscorableRowError
         return self._by_group(scores)

@@ -75,7 +75,7 @@ class FittedModel:
         """Return a Bayesian fit, with any part of `spec` that the posterior decided."""
         if posterior.deferred is not None:
             return cls(schema, spec, None, posterior=posterior, statistics=statistics)
-        mixture = posterior.mean
+        mixture = posterior.mean()
         if posterior.size is not None:
             spec = replace(spec, n_subclasses=(mixture.n_components,))
         if posterior.prior.sets_covariances:
@@ -91,7 +91,7 @@ class FittedModel:
     @property
     def mixture(self) -> Mixture:
         """The maximum-likelihood estimate, or the posterior mean."""
-        return self.known_posterior.mean if self.point is None else self.point
+        return self.known_posterior.mean() if self.point is None else self.point
 
     @property
     def known_posterior(self) -> Posterior:

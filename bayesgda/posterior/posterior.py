@@ -73,11 +73,10 @@ class Posterior:
             return Mixture.join([group.predictive() for group in self.conjugate_mixtures])
         return average(evenly_spaced(self.draws(), N_AVERAGED))
 
-    @cached_property
     def mean(self) -> Mixture:
-        """The mixture whose parameters are the posterior means."""
+        """Return the mixture whose parameters are the posterior means."""
         if self.deferred is not None:
-            return self.deferred.mean()
+            return self._deferred_mean
         if self.chains is None:
             return posterior_mean(self.conjugate_mixtures)
         return self.chains.draws.parameter_means()
@@ -91,6 +90,11 @@ class Posterior:
         posteriors = ungroup(self.conjugate_mixtures, self.conjugate_priors())
         rng = np.random.default_rng(self.seed)
         return draw_independently(posteriors, self.candidates.shares, shape or self.shape, rng)
+
+    @cached_property
+    def _deferred_mean(self) -> Mixture:
+        assert self.deferred is not None
+        return self.deferred.mean()
 
     @cached_property
     def _deferred_chains(self) -> Chains:

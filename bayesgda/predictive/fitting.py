@@ -18,9 +18,10 @@ from bayesgda.data.training import TrainingData, what_is_latent
 from bayesgda.mle.problem import Problem
 from bayesgda.mle.runs import Effort, make_runs
 from bayesgda.posterior.starts import rival_maxima
-from bayesgda.predictive.candidates import recipes
+from bayesgda.predictive.candidates import Recipe, recipes
 from bayesgda.predictive.scores import score_in_folds, score_one_by_one
 from bayesgda.predictive.stack import Stack
+from bayesgda.priors.conjugate import Conjugate
 from bayesgda.priors.left_out import ALL_OF_IT
 
 _HEAVY_DF = 4.0  # the usual choice for a robust fit (Lange, Little and Taylor, 1989)
@@ -70,7 +71,7 @@ def _stack_of_latent(data: Dataset, spec: Specification) -> Stack:
     problem = Problem.of(data, spec)
     run = rival_maxima(problem, spec, np.random.default_rng(0), n_chains=1)[0]
     tails = _tails(np.inf if run.mixture.df is None else float(run.mixture.df[0]))
-    sample, listed, conjugates, scores = problem.sample, [], {}, []
+    sample, scores, conjugates = problem.sample, [], dict[Recipe, Conjugate]()
     totals = class_totals(sample.classes, spec.n_classes, sample.counts)
     places, importance = _scored_rows(sample.classes, sample.counts, totals)
     scored = sample.select(places)._replace(weights=importance)
@@ -93,9 +94,10 @@ def _stack_of_latent(data: Dataset, spec: Specification) -> Stack:
             for fold in _deal(scored.classes)
         )
         scores.append(score_in_folds(own, spec, tails, folds))
-        listed += own
         conjugates |= {recipe: recipe.conjugate(spec.structure, moments) for recipe in own}
-    return Stack.weigh(listed, conjugates, tails, concatenate(scores), spec.component_class)
+    return Stack.weigh(
+        list(conjugates), conjugates, tails, concatenate(scores), spec.component_class
+    )
 
 
 def _reweighted(problem: Problem, weights: Array) -> Problem:

@@ -119,6 +119,7 @@ class Stack:
         conjugates = [member.candidate.conjugate for member in members]
         shares = np.column_stack([conjugate.expected_weights() for conjugate in conjugates])
         return StackedRule(
+            recipes=[member.candidate.recipe for member in members],
             predictors=[
                 Predictor(conjugate.predictive(member.df), self.groups)
                 for conjugate, member in zip(conjugates, members, strict=True)

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from bayesgda.backend.arrays import Array
 from bayesgda.core.structures import Structure
 from bayesgda.priors.function import FunctionPrior
-from bayesgda.priors.huang_wand import HuangWandPrior, own_variances
+from bayesgda.priors.huang_wand import HuangWandPrior, default_floor, own_variances
 from bayesgda.priors.normal_inverse_wishart import NormalInverseWishart
 from bayesgda.priors.protocol import Prior
 from bayesgda.priors.scales import PriorScales
@@ -48,7 +48,8 @@ def classifier_prior(
     structure = scales.structure
     is_lda_or_qda = structure.code in ("EEE", "VVV") or scales.n_features == 1
     if is_lda_or_qda and not must_be_conjugate:
-        return HuangWandPrior(floor=None if steps is None else steps**2 / 12)
+        rounding = 0.0 if steps is None else steps**2 / 12
+        return HuangWandPrior(floor=default_floor(scales) + rounding)
     if structure.code in ("VII", "VVI") and not is_lda_or_qda:
         # The pooled variances would swamp those of a narrow class.
         return NormalInverseWishart(scale=own_variances(scales).min(0))

@@ -24,7 +24,7 @@ from bayesgda.priors.scales import PriorScales, by_component, given, not_given, 
 
 _UNIFORM_DF = 2.0  # under which every correlation is uniform on (-1, 1)
 _MEAN_SPREAD = 10  # the prior sd of a mean, over the sd of the widest class about the overall mean
-_SINGULAR = 1e-9  # of a variance: a floor that binds only where columns are collinear in a class
+_SINGULAR = 1e-12  # of a scatter: a floor that binds only where columns are collinear in a class
 
 
 @saved_as("huang_wand")
@@ -82,7 +82,7 @@ class HuangWandPrior(Prior):
             ),
             df=given(self.df, df),
             scale=scales.by_feature(given(self.scale, variances), "scale"),
-            floor=scales.by_feature(given(self.floor, _default_floor(scales)), "floor"),
+            floor=scales.by_feature(given(self.floor, default_floor(scales)), "floor"),
         )
 
     def build(self, spec: Specification, n_features: int) -> HuangWandModel:
@@ -118,16 +118,14 @@ def own_variances(scales: PriorScales) -> Float[Array, "K d"]:
     return (moments.squares + scales.variances) / np.maximum(moments.counts, 1)[:, None]
 
 
-def _default_floor(scales: PriorScales) -> Float[Array, " d"]:
+def default_floor(scales: PriorScales) -> Float[Array, " d"]:
     """Return one row's worth of scatter where a class has none, and otherwise next to nothing."""
-    moments, pooled = scales.moments, scales.variances
-    squares = (
-        moments.squares.sum(0, keepdims=True) if scales.structure.is_shared else moments.squares
-    )
-    own = squares / moments.counts.sum()
-    narrowest = np.minimum(np.where(own > 0, own, np.inf).min(0), pooled)
-    floor = np.where((own > 0).all(0), _SINGULAR * narrowest, narrowest)
-    return np.maximum(floor, scales.rounding_scatter)
+    moments = scales.moments
+    pooled = moments.squares.sum(0)
+    own = (pooled[None] if scales.structure.is_shared else moments.squares) / moments.counts.sum()
+    narrowest = np.minimum(np.where(own > 0, own, np.inf).min(0), scales.variances)
+    is_tied = (own <= 0).any(0)
+    return is_tied * narrowest + _SINGULAR * pooled + scales.rounding_scatter
 
 
 @jax.tree_util.register_dataclass
