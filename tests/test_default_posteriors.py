@@ -54,7 +54,9 @@ def test_a_wide_class_does_not_swamp_a_narrow_one(code, d):
     X, y = two(40, d)
     X[y == 1] *= 10
     fit = bg.BayesianGDA(code, random_state=0).fit(X, y)
-    assert_allclose(fit.mixture_.variances, bg.GDA(code).fit(X, y).mixture_.variances, rtol=0.2)
+    expected = bg.GDA(code).fit(X, y).mixture_.variances
+    assert_allclose(fit.mixture_.variances, expected, rtol=0.2)
+    assert_allclose(fit.draws_.variances.mean((0, 1)), expected, rtol=0.2)
 
 
 def test_many_small_classes_do_not_halve_the_shared_variance():

@@ -39,7 +39,7 @@ def test_probabilities_follow_from_the_table_of_what_was_learned():
     parts = [X[5::2][y[5::2] == k] for k in range(3)]
     counts = np.array(list(map(len, parts)))
     scatters = np.array([len(part) * np.cov(part.T, bias=True) for part in parts])
-    variances = np.diag(scatters.sum(0).diagonal()) / counts.sum()
+    variances = np.diag(scatters.sum(0).diagonal()) / (counts - 1).sum()
     for weight, temperature, pooling, pseudo_rows, df, _ in fit.predictive_.to_numpy():
         scales = (1 - pooling) * scatters + pooling * scatters.sum(0) + pseudo_rows * variances
         rows = (1 - pooling) * (counts - 1) + pooling * (counts - 1).sum() + pseudo_rows
@@ -57,7 +57,7 @@ def test_probabilities_follow_from_the_table_of_what_was_learned():
 @pytest.mark.parametrize("code", ["VVV", "VVI", "VII"])
 @pytest.mark.parametrize("pooling", [0.0, 0.3, 1.0])
 def test_leaving_a_row_out_equals_refitting_without_it(code, pooling, monkeypatch):
-    monkeypatch.setattr(candidates, "within_variances", lambda _: np.ones(3))  # which stay fixed
+    monkeypatch.setattr(candidates, "_target", lambda _: np.ones(3))  # which stay fixed
     (X, y), structure, recipe = two(6, 3), Structure(*code), candidates.Recipe(pooling, 2.0)
 
     def conjugate(rows):

@@ -20,6 +20,7 @@ def write_stack(stack: Stack) -> Fields:
                 "distribution": candidate.conjugate,
                 "weights": candidate.weights,
                 "temperatures": candidate.temperatures,
+                "spreads": candidate.spreads,
                 "log_losses": candidate.log_losses,
                 "density_weight": candidate.density_weight,
             }
@@ -42,6 +43,7 @@ def read_stack(saved: Fields, spec: Specification) -> Stack:
             part["distribution"],
             weights=part["weights"],
             temperatures=part["temperatures"],
+            spreads=part["spreads"],
             log_losses=part["log_losses"],
             density_weight=part["density_weight"],
         )

@@ -94,7 +94,7 @@ def maximise(structure: Structure, moments: Moments) -> Maximum:
         return Maximum(Covariance.of(pooled, len(counts)), frame, 1, True)
     rule = Rule.of(structure)
     if structure.is_closed_form:
-        sigma = _m_step_on_host(rule, moments, frame)[0]
+        sigma = m_step_on_host(rule, moments, frame)[0]
         return Maximum(sigma.shared() if structure.is_shared else sigma, frame, 1, True)
     solve = partial(_iterate_on_host, rule, moments)
     if structure.axes != "common":
@@ -146,7 +146,7 @@ def _iterate(rule: Rule, moments: Moments, frame: Frame, max_cycles: Scalar) -> 
 
 
 _iterate_on_host = on_host(jax.jit(_iterate))
-_m_step_on_host = on_host(jax.jit(m_step))
+m_step_on_host = on_host(jax.jit(m_step))
 
 
 @on_host

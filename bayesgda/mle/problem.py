@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from typing import TypeAlias
@@ -132,6 +133,13 @@ class Problem:
         if self.is_large and is_coarse.any():
             groups = self.data.moments(self.n_classes, self.layout)
         return Floors.of(self.steps, groups)
+
+    def with_sample_weights(self, weights: Float[Array, " n"]) -> Problem:
+        """Return the same problem, and so the same programs, with its `sample` weighed anew."""
+        other = copy(self)
+        other.sample = self.sample._replace(weights=weights)
+        vars(other).pop("_packed_sample", None)
+        return other
 
     def component_class(self, n_components: int) -> Int[Array, " K"]:
         """Return the class of each component."""

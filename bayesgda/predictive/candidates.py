@@ -23,7 +23,7 @@ from bayesgda.core.m_step import Frame, Rule
 from bayesgda.core.moments import Moments
 from bayesgda.core.scatter import DiagonalScatter, Scatter
 from bayesgda.core.structures import Structure
-from bayesgda.mle.labelled import _m_step_on_host as m_step_on_host
+from bayesgda.mle.labelled import m_step_on_host
 from bayesgda.priors.conjugate import Conjugate, Location, form_of
 from bayesgda.priors.scales import within_variances
 
@@ -53,7 +53,7 @@ class Recipe(NamedTuple):
         if not is_shared:
             others = scale.times(np.array([self.pooling]))
             scale = moments.scatters.times(np.array([1 - self.pooling])) + others
-        scale += moments.layout.of_diagonal(pseudo_rows * within_variances(moments)[None])
+        scale += moments.layout.of_diagonal(pseudo_rows * _target(moments)[None])
         if not (is_shared or structure.is_conjugate):
             scale = _with_structure(structure, moments._replace(counts=rows, scatters=scale))
         form, df = form_of(structure), rows
@@ -90,6 +90,12 @@ def recipes(structure: Structure, moments: Moments) -> list[Recipe]:
             recipe = Recipe(pooling, levels[0])
         listed.append(recipe)
     return listed
+
+
+def _target(moments: Moments) -> Float[Array, " d"]:
+    """Return the pooled variances, allowing for the row that each mean uses up."""
+    n_rows, n_free = moments.counts.sum(), np.maximum(moments.counts - 1, 0).sum()
+    return within_variances(moments) * (n_rows / n_free if n_free >= 1 else 1.0)
 
 
 def _with_structure(structure: Structure, moments: Moments) -> Scatter:

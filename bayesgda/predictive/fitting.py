@@ -79,7 +79,7 @@ def _stack_of_latent(data: Dataset, spec: Specification) -> Stack:
     def expected(weights: Float[Array, " n"]) -> Moments:
         """Carry EM on under other weights, until it has forgotten the rows that they leave out."""
         plan = run.carried_on(_FORGETTING)
-        return make_runs(_reweighted(problem, weights), [plan], on_sample=True)[0].moments
+        return make_runs(problem.with_sample_weights(weights), [plan], on_sample=True)[0].moments
 
     # Where the model is wrong, unlabelled rows can pull a class away from its labelled ones.
     for labelled_only in (False, True) if data.has_unlabelled_rows else (False,):
@@ -98,15 +98,6 @@ def _stack_of_latent(data: Dataset, spec: Specification) -> Stack:
     return Stack.weigh(
         list(conjugates), conjugates, tails, concatenate(scores), spec.component_class
     )
-
-
-def _reweighted(problem: Problem, weights: Array) -> Problem:
-    import copy
-
-    other = copy.copy(problem)
-    vars(other).pop("_packed_sample", None)
-    other.sample = problem.sample._replace(weights=weights)
-    return other
 
 
 def _tails(own: float) -> Float[Array, " 2"]:

@@ -39,11 +39,12 @@ class TemperedGivenRow:
         self.rule, self.columns = stack.rule.with_class_prior(class_prior), columns
         rng, n_classes = np.random.default_rng(seed), len(self.rule.class_weights)
         impartial = ClassShares(groups, np.full(n_classes, 1 / n_classes))
-        self.sources, self.log_shares = [], []
+        self.sources, self.temperatures, self.log_shares = [], [], []
         for member in stack.members:
             n, conjugate = math.ceil(N_DRAWS * member.weight), member.candidate.conjugate
             alone = ConjugateMixture(take(conjugate, None), np.ones(1))
             self.sources.append(ExactGivenRow(alone, columns, impartial, n, rng, member.df))
+            self.temperatures.append(member.temperature * rng.lognormal(0, member.spread, n))
             # The class shares are drawn apart, as they are not tempered.
             counts = sum_by_class(conjugate.location.concentration, groups) + np.zeros((n, 1))
             shares = dirichlet(rng, counts) if class_prior is None else np.ones(counts.shape)
@@ -56,7 +57,7 @@ class TemperedGivenRow:
         terms, parts = self.rule.log_terms(whole), []
         for m, (source, log_shares) in enumerate(zip(self.sources, self.log_shares, strict=True)):
             by_class = sum_by_class(source.draw(X)[0], self.groups, add=np.logaddexp)
-            scores = self.rule.temperatures[m] * by_class + log_shares
+            scores = self.temperatures[m] * by_class + log_shares
             log_weight, n = log_sum(terms[:, m]), scores.shape[-1]
             log_proba = _centred(scores, terms[:, m] - log_weight)
             parts.append((log_proba, np.repeat(log_weight[:, None] - np.log(n), n, axis=1)))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 from scipy.interpolate import CubicSpline
+from scipy.special import softmax
 
 from bayesgda.backend.arrays import Array
 from bayesgda.backend.trees import take
@@ -33,6 +34,7 @@ class Candidate(NamedTuple):
     conjugate: Conjugate
     weights: Float[Array, " tails"]
     temperatures: Float[Array, " tails"]
+    spreads: Float[Array, " tails"]  # of the log-temperatures' posteriors, about their modes
     log_losses: Float[Array, " tails"]  # for each row left out
     density_weight: float
 
@@ -75,7 +77,9 @@ class Stack:
         places = {recipe: place for place, recipe in enumerate(recipes)}
         own = take(scores, np.array(list(places.values())))
         curves = CubicSpline(LOG_TEMPERATURES, own.log_proba, axis=-1)(_FINE_GRID)
-        modes = (curves - _LAPLACE_RATE * np.abs(_FINE_GRID)).argmax(-1)
+        log_posterior = curves - _LAPLACE_RATE * np.abs(_FINE_GRID)
+        modes, shares = log_posterior.argmax(-1), softmax(log_posterior, axis=-1)
+        spreads = np.sqrt((shares * (_FINE_GRID - _FINE_GRID[modes, None]) ** 2).sum(-1))
         best = np.take_along_axis(curves, modes[..., None], -1)[..., 0]
         weights, density_weights = _weights(best), _weights(own.log_density)
         with np.errstate(
@@ -88,6 +92,7 @@ class Stack:
                 conjugates[recipe],
                 weights=weights[c],
                 temperatures=np.exp(_FINE_GRID[modes[c]]),
+                spreads=spreads[c],
                 log_losses=losses[c],
                 density_weight=float(density_weights[c]),
             )
@@ -106,6 +111,7 @@ class Stack:
                 self.tails,
                 candidate.weights,
                 candidate.temperatures,
+                candidate.spreads,
                 candidate.log_losses,
                 strict=True,
             )
@@ -149,6 +155,7 @@ class Member(NamedTuple):
     df: float
     weight: float
     temperature: float
+    spread: float
     log_loss: float
 
 

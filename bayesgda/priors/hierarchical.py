@@ -11,18 +11,17 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from bayesgda.backend.arrays import Array
-from bayesgda.backend.random import Stream, chi_square
+from bayesgda.backend.random import Stream, chi_square_above
 from bayesgda.core.covariance import Covariance
 from bayesgda.core.mixture import Mixture
 from bayesgda.core.moments import Moments
 from bayesgda.core.scatter import Scatter
 from bayesgda.core.specification import Specification
-from bayesgda.priors.conjugate import Conjugate
+from bayesgda.priors.conjugate import KNOWN, Conjugate
 from bayesgda.priors.normal_inverse_wishart import ConjugateModel, NormalInverseWishart
 from bayesgda.priors.protocol import Prior, PriorModel, Sites, sample_weights, saved_as
 from bayesgda.priors.scales import PriorScales, given, not_given, positive
 
-_KNOWN = 1e100  # the strength of a mean that is held fixed
 _MEAN_SPREAD = 2  # sds of the whole table, within which a component's mean is expected
 
 
@@ -147,7 +146,7 @@ class HierarchicalModel(PriorModel):
         stretch = self._draw_stretch(sites, moments, rng)
         prior = self._stretched(stretch)
         fixed = prior.location._replace(
-            mean=sites["means"], strength=_KNOWN + prior.location.strength
+            mean=sites["means"], strength=KNOWN + prior.location.strength
         )
         posterior = replace(prior, location=fixed).condition(moments)
         sigma = posterior.draw_covariances(rng)
@@ -162,7 +161,7 @@ class HierarchicalModel(PriorModel):
         traces = self.covariance(sites).precision().diagonal * prior.scale.diagonal
         df = self.scale_df + (is_filled * prior.df[: prior.n_random]).sum() + jnp.zeros_like(least)
         rate = self.scale_df + jnp.where(is_filled[:, None], traces, 0.0).sum(0)[: len(least)]
-        return _chi_square_above(rng, df, least * rate, sites["stretch"] * rate) / rate
+        return chi_square_above(rng, df, least * rate, sites["stretch"] * rate) / rate
 
     def _draw_means(self, sigma: Covariance, moments: Moments, rng: Stream) -> Float[Array, "K d"]:
         """Draw from the normal whose precision is the sum of the prior's and the rows'."""
@@ -192,14 +191,3 @@ class HierarchicalModel(PriorModel):
         gaps = self.mean[:, None] - start.means
         distances = (gaps**2 / self.mean_variance).sum(-1)
         return np.outer(self.concentration, np.log(start.weights)) - distances / 2
-
-
-def _chi_square_above(rng: Stream, df: Array, least: Array, current: Array) -> Array:
-    """Draw chi-squares cut off below `least`; where a plain draw falls short, move `current`.
-
-    The move is a slice step on ``exp(-x/2)``, so a floor far in the tail cannot freeze the chain.
-    """
-    fresh, (height, position) = chi_square(rng, df), rng.random((2, *df.shape))
-    most = current - 2 * jnp.log1p(-height)
-    moved = most * (1 - position * (1 - (least / most) ** (df / 2))) ** (2 / df)
-    return jnp.where(fresh > least, fresh, moved)

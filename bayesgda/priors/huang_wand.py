@@ -249,14 +249,6 @@ class HuangWandModel(PriorModel):
         return {**sites, "stretch": namespace(expected).maximum(expected, 2 * least)}
 
     def covariance(self, sites: Sites) -> Covariance:
-        if "variances" in sites:  # TODO move to base
-            from bayesgda.core.covariance import DiagonalCovariance
-
-            prior = self.base.conjugate
-            return DiagonalCovariance(
-                sites["variances"] ** 0.5 * np.ones(prior.n_features),
-                prior.n_components // prior.n_random,
-            )
         return self.base.covariance(sites)
 
     def is_exchangeable(self) -> bool:

@@ -21,7 +21,7 @@ from bayesgda.core.mixture import Mixture
 from bayesgda.core.moments import Moments
 from bayesgda.core.scatter import DenseScatter, DiagonalScatter, Scatter
 from bayesgda.core.specification import Specification
-from bayesgda.priors.conjugate import Conjugate, Location
+from bayesgda.priors.conjugate import Conjugate, Location, form_of
 from bayesgda.priors.protocol import Prior, PriorModel, Sites, are_alike, sample_weights, saved_as
 from bayesgda.priors.scales import PriorScales, by_component, given, not_given, positive
 
@@ -101,12 +101,11 @@ class NormalInverseWishart(Prior):
                     f"{structure.code} has one covariance, so give one df and one scale."
                 )
             scale = scale.first()
-        scale, form = structure.layout.convert(scale), "full"
-        if structure.is_diagonal:
-            df, form = df - n_features + 1, "diagonal"
-        if structure.shape == "I":
-            spherical = scale.diagonal.mean(-1, keepdims=True) * np.ones(n_features)
-            scale, form = DiagonalScatter(spherical), "scalar"
+        scale, form = structure.layout.convert(scale), form_of(structure)
+        if form != "full":
+            df = df - n_features + 1
+        if form == "scalar":
+            scale = DiagonalScatter(scale.diagonal.mean(-1, keepdims=True) * np.ones(n_features))
         return ConjugateModel(Conjugate(location, df, scale, structure.is_shared, form))
 
     def _scales(self, spec: Specification) -> Scatter:
@@ -184,7 +183,7 @@ class ConjugateModel(PriorModel):
         if prior.form == "full":
             return DenseCovariance(sites["cholesky"], repeats)
         spreads = sites["variances"] ** 0.5
-        shape = prior.n_random, prior.n_features
+        shape = *spreads.shape[:-1], prior.n_features
         return DiagonalCovariance(namespace(spreads).broadcast_to(spreads, shape), repeats)
 
     def closed_form(self) -> Conjugate:
@@ -200,8 +199,8 @@ class ConjugateModel(PriorModel):
         costs = np.outer(prior.df, start.sigma.log_determinants) + traces
         return prior.location.affinity(start) - costs / (2 * prior.df_per_row)
 
-    def _free_variances(self, variances: Float[Array, "G d"]) -> Array:
-        return variances[:, :1] if self.conjugate.form == "scalar" else variances
+    def _free_variances(self, variances: Float[Array, "*batch G d"]) -> Array:
+        return variances[..., :1] if self.conjugate.form == "scalar" else variances
 
 
 def sample_means(location: Location, sigma: Covariance) -> Float[Array, "K d"]:
