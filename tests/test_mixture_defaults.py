@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from scipy import special
 from sklearn.datasets import load_iris, load_wine
 from sklearn.metrics import adjusted_rand_score
-from support import build_prior
+from support import build_prior, load
 
 import bayesgda as bg
 from bayesgda.backend.random import Stream, new_key
@@ -154,6 +154,11 @@ def test_chains_start_from_both_ways_to_merge():
     with pytest.warns(bg.SamplingWarning, match="different modes"):
         model.fit(in_a_row(3))
     assert (model.draws_.means.min((2, 3)) < -9).mean() == pytest.approx(0.5, abs=0.05)
+
+
+def test_a_mode_with_a_hundredth_of_the_mass_does_not_get_half_of_the_draws():
+    fit = bg.BayesianGMM(3, random_state=1).fit(load("galaxies")[0])
+    assert_allclose(np.sort(fit.means_[:, 0]), [9.7, 21.4, 33.0], atol=1)
 
 
 def test_mirror_images_are_rivals():

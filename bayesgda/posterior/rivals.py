@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 from jaxtyping import Float, Int
+from scipy.special import softmax
 
 from bayesgda.backend.arrays import Array
 from bayesgda.core.likelihood import log_likelihood
 from bayesgda.mle.multistart import RIVAL_MARGIN
 from bayesgda.posterior.target import Start
 from bayesgda.priors.conjugate import Conjugate
+
+_NEGLIGIBLE_SHARE = 0.05  # of a posterior: what a 90% interval leaves out at either end
 
 
 def log_mass(prior: Conjugate | None, start: Start) -> float:
@@ -25,13 +28,22 @@ def log_mass(prior: Conjugate | None, start: Start) -> float:
     return mass if np.isfinite(mass) else -np.inf
 
 
-def keep_rivals(prior: Conjugate | None, starts: list[Start]) -> list[Start]:
-    """Return the start with the most mass, and then any others with nearly as much."""
+def allot_chains(prior: Conjugate | None, starts: list[Start], n_chains: int) -> list[int]:
+    """Name each chain's start, and after those any rival that is left without a chain.
+
+    Chains seldom cross between modes, so the draws weigh each mode by its chains. These are shared
+    in proportion to the modes' masses, by Sainte-Laguë's rule.
+    """
     if len(starts) == 1:
-        return starts
+        return [0] * n_chains
     masses = np.array([log_mass(prior, start) for start in starts])
-    order = np.argsort(-masses, kind="stable")
-    return [starts[i] for i in order if masses[i] >= masses.max() - RIVAL_MARGIN]
+    shares = softmax(np.maximum(masses, np.finfo(float).min / 2))
+    chosen: list[int] = []
+    for _ in range(n_chains):
+        n_each = np.bincount(np.array(chosen, int), minlength=len(starts))
+        chosen.append(int((shares / (2 * n_each + 1)).argmax()))
+    rivals = np.argsort(-shares, kind="stable")[: (shares > _NEGLIGIBLE_SHARE).sum()].tolist()
+    return chosen + [rival for rival in rivals if rival not in chosen]
 
 
 def replace_stragglers(log_masses: Float[Array, "chain draw"]) -> Int[Array, " chain"]:

@@ -18,7 +18,7 @@ from bayesgda.posterior.exact import ConjugateMixture
 from bayesgda.posterior.naming import name_components
 from bayesgda.posterior.posterior import N_AVERAGED, Posterior, average
 from bayesgda.posterior.relabel import align_sizes, relabel, reorder
-from bayesgda.posterior.rivals import keep_rivals, replace_stragglers
+from bayesgda.posterior.rivals import allot_chains, replace_stragglers
 from bayesgda.posterior.size import can_split
 from bayesgda.posterior.size_posterior import SizePosterior
 from bayesgda.posterior.target import Chains, Start, Target, n_cells, require_draws
@@ -48,7 +48,7 @@ def sample_posterior(
     """Fill in the draws of a posterior that has its method, priors, shape and seed."""
     (n_chains, n_draws), shares = blank.shape, blank.candidates.shares
     require_draws(blank.shape, n_cells(starts[0].mixture))
-    starts, kinds = _choose_starts(target, starts)
+    starts, kinds = _choose_starts(target, starts, n_chains)
     rng, thin = np.random.default_rng(blank.seed), 1
     if target.log_size_prior is not None:
         # Only the draws at the commonest number of clusters are summarised, so more are made.
@@ -82,15 +82,22 @@ def sample_posterior(
     return replace(posterior, diagnostics=checks, size=size)
 
 
-def _choose_starts(target: Target, starts: list[Start]) -> tuple[list[Start], Int[Array, " K"]]:
-    """Keep the rivals, in the order that the prior prefers, with a kind for each component."""
+def _choose_starts(
+    target: Target, starts: list[Start], n_chains: int
+) -> tuple[list[Start], Int[Array, " K"]]:
+    """Return each chain's start and any further rivals, with a kind for each component.
+
+    Their components are in the order that the prior prefers.
+    """
     prior = target.prior.closed_form()
     if target.log_size_prior is not None:  # sizes were compared before the starts were padded
         return name_components(target, starts)
     if prior is None:  # naming may be costly, and does not change the likelihood
-        return name_components(target, keep_rivals(None, starts))
+        needed, places = np.unique(allot_chains(None, starts, n_chains), return_inverse=True)
+        starts, kinds = name_components(target, [starts[i] for i in needed])
+        return [starts[i] for i in places], kinds
     starts, kinds = name_components(target, starts)
-    return keep_rivals(prior, starts), kinds
+    return [starts[i] for i in allot_chains(prior, starts, n_chains)], kinds
 
 
 class _Sampler:

@@ -57,7 +57,7 @@ def score_one_by_one(
     def score_block(recipe: Recipe, block: slice) -> Scores:
         own = rows.select(block)
         left = leave_out(conjugates[recipe], own.X, own.classes, removed[block], recipe.pooling)
-        return _score(np.stack([left.log_density(df) for df in tails]), left.weights, own)
+        return _score(np.stack([left.log_density(df) for df in tails.tolist()]), left.weights, own)
 
     def score(recipe: Recipe) -> Scores:
         return reduce(Scores.merge, map(partial(score_block, recipe), blocks))
@@ -79,7 +79,7 @@ def score_in_folds(
         weights = sum_by_class(conjugate.expected_weights(), spec.component_class)[:, None]
         log_joint = [
             Predictor(conjugate.predictive(df), spec.component_class).log_joint(rows.X).T
-            for df in tails
+            for df in tails.tolist()
         ]
         return _score(np.stack(log_joint) - np.log(weights), weights, rows)
 
