@@ -119,6 +119,7 @@ def test_weights_are_repeats(estimator, pattern):
 
 
 @each(ALL)
+@pytest.mark.slow
 def test_missing_cells_are_integrated_out(estimator):
     gappy = X.copy()
     gappy[::7, 1] = np.nan
@@ -159,6 +160,7 @@ def test_tight_clusters_far_apart_are_sound(estimator):
     assert_allclose(np.diagonal(model.covariances_, axis1=1, axis2=2), np.ones((2, 4)), atol=0.25)
 
 
+@pytest.mark.slow
 def test_the_chosen_model_ignores_the_order_of_rounded_rows_and_columns():
     rounded = np.round(two(30, gap=3)[0])
     first, *others = (

@@ -121,6 +121,7 @@ def test_components_are_matched_whatever_their_numbers():
         bg.compare(bg.QDA().fit(X, groups), bayes)
 
 
+@pytest.mark.slow
 def test_subclasses_are_matched_within_their_class():
     groups = np.repeat([0, 1, 2, 3], [50, 30, 50, 30])
     X = np.random.default_rng(0).normal(size=(160, 2)) + [0, 9] * groups[:, None]

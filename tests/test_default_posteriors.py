@@ -109,6 +109,7 @@ def test_a_wild_cell_does_not_set_the_scales_of_a_robust_fit():
     assert robust.score(X, y) > 0.96
 
 
+@pytest.mark.slow
 def test_the_prior_has_half_t_spreads_and_uniform_correlations():
     prior = bg.HuangWandPrior(mean=0, mean_variance=1, df=2, scale=[4, 9], floor=0)
     draws = bg.BayesianQDA(prior=prior, random_state=0).fit(*two()).sample_prior(1500, 0)

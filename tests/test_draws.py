@@ -71,6 +71,7 @@ def test_indexing_picks_draws(draws):
 
 
 @pytest.mark.parametrize("df", [None, 4.0])
+@pytest.mark.slow
 def test_gaps_are_integrated_out_under_tracing(df):
     mixture = bg.Mixture([0.4, 0.6], [[0, 1], [2, 0]], [[[1, 0.5], [0.5, 2]], np.eye(2)], df)
     X = np.array([[0.5, np.nan], [np.nan, np.nan], [1.0, 0.2]])

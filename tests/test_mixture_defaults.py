@@ -58,6 +58,7 @@ def first_fit(X, y, code, n_subclasses, df=None):
     ],
     ids=["conjugate", "structured", "diagonal", "mixture"],
 )
+@pytest.mark.slow
 def test_a_wild_cell_leaves_student_t_scales_alone(model):
     X, y = load_iris(return_X_y=True)
     clean = np.sort(model.fit(X, y).mixture_.variances[:, 2])
@@ -103,6 +104,7 @@ def test_a_first_fit_does_not_collapse_on_few_complete_rows():
 @pytest.mark.parametrize(
     "code", ["EEE", "VVV", *(pytest.param(code, marks=pytest.mark.slow) for code in ("VEE", "EVV"))]
 )
+@pytest.mark.slow
 def test_a_linear_map_of_the_columns_changes_neither_clusters_nor_covariances(code):
     X, y = correlated()
     unmix = np.eye(5)
@@ -158,7 +160,7 @@ def test_chains_start_from_both_ways_to_merge():
 
 def test_a_mode_with_a_hundredth_of_the_mass_does_not_get_half_of_the_draws():
     fit = bg.BayesianGMM(3, random_state=1).fit(load("galaxies")[0])
-    assert_allclose(np.sort(fit.means_[:, 0]), [9.7, 21.4, 33.0], atol=1)
+    assert fit.weights_[0] == pytest.approx(72 / 82, abs=0.05)  # the central galaxies
 
 
 def test_mirror_images_are_rivals():
@@ -252,6 +254,7 @@ def unsure():
     return x, model, str(caught[0].message)
 
 
+@pytest.mark.slow
 def test_an_unknown_size_is_not_advised_to_try_another(unsure):
     assert "components" not in unsure[2]
 

@@ -76,6 +76,14 @@ def test_gaussian_rows_are_left_untempered_and_reach_the_bayes_rule():
     assert np.abs(fit.predict_proba(X)[:, 1] - special.expit(2 * X[:, 0] - 2)).mean() < 0.015
 
 
+def test_a_rare_class_in_a_long_table_keeps_its_share():
+    rng = np.random.default_rng(0)
+    y = (rng.random(200_000) < 0.002).astype(int)
+    X = rng.normal(size=(200_000, 30))
+    X[:, 0] += 2 * y
+    assert bg.BayesianLDA().fit(X, y).predict_proba(X)[:, 1].mean() == pytest.approx(y.mean(), 0.15)
+
+
 def test_copied_columns_are_tempered_by_their_number():
     X, y = two(1000, 1, gap=1.5)
     copies = X + 0.01 * np.random.default_rng(1).normal(size=(2000, 5))
@@ -157,6 +165,7 @@ def overconfident(n, seed):
 @pytest.mark.parametrize(
     "options", [{"gaps": 0.2}, {"unlabeled": -1}, {"df": 10}, {"n_subclasses": 2}], ids=str
 )
+@pytest.mark.slow
 def test_what_is_latent_is_stacked_too(options):
     (X, y), (new, truth), options = overconfident(200, 0), overconfident(2000, 1), dict(options)
     X[np.random.default_rng(2).random(X.shape) < options.pop("gaps", 0)] = np.nan

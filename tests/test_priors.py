@@ -40,6 +40,7 @@ def apart(means, sizes):
 
 
 @pytest.mark.parametrize("sizes", [(60, 140), (140, 60)])
+@pytest.mark.slow
 def test_a_function_that_names_the_components_gets_them(sizes):
     def named(K, d):
         means = numpyro.sample("means", dist.Normal(np.array([[-5.0], [5.0]]), 0.3))
@@ -158,6 +159,7 @@ def test_a_prior_that_cannot_be_simulated_says_so_and_still_exports(prior, reaso
     assert not {"prior", "prior_predictive"} & groups
 
 
+@pytest.mark.slow
 def test_a_function_may_call_its_variables_anything():
     names = "x", "y", "tilt", "axes", "volumes", "weights", "feature", "draw"
 

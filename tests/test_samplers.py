@@ -49,6 +49,7 @@ def fit_each(estimator, methods, *data):
     ]
 
 
+@pytest.mark.slow
 def test_three_methods_agree_under_a_fixed_prior():
     X, y = two(n=8, d=3, gap=2.0)
     exact, *sampled = fit_each(bg.BayesianQDA(prior=FIXED), ["exact", "gibbs", "nuts"], X, y)

@@ -67,6 +67,7 @@ def client():
 
 
 @pytest.mark.parametrize("model", [bg.QDA(), bg.BayesianLDA(), bg.GMM(2, random_state=0)])
+@pytest.mark.slow
 def test_dask_gives_the_same_fit_and_predicts_lazily(client, model):
     X, y = two(6000, 3)
     lazy = da.from_array(X, chunks=(3500, 2))

@@ -67,7 +67,8 @@ class HostSampler(NamedTuple):
         most, fewest = _N_AVERAGED
         n = int(np.clip(_AVERAGED_CELLS // n_cells(self._start()), fewest, most))
         n_chains = min(_N_PARALLEL, n // fewest)
-        sweeps = self._sweeps(n_chains, n // n_chains, np.random.default_rng(self.seed))
+        # A seed of its own makes it the same for every fit, as a closed form would be.
+        sweeps = self._sweeps(n_chains, n // n_chains, np.random.default_rng(0))
         total = reduce(add, (conditional.expected_covariances() for _, conditional in sweeps))
         average = type(total)(total.values.mean(0) / (n // n_chains))
         concentration = self.prior.concentration + self.moments.counts

@@ -48,10 +48,9 @@ def stack_of_moments(
     """
     structure, tails = spec.structure, _tails(np.inf)
     moments = moments.in_layout(structure.layout, structure.is_pooled)
-    if data.n_rows <= _SORTED_ROWS:
-        data = Dataset(*data.load().distinct())
-    places, importance = _scored_rows(data.classes, data.counts, moments.counts)
-    rows = data.load(places)
+    sample = data.sample(_SORTED_ROWS).distinct()
+    places, importance = _scored_rows(sample, data, moments.counts)
+    rows = sample.select(places)
     listed = recipes(structure, moments)
     conjugates = {recipe: recipe.conjugate(structure, moments) for recipe in dict.fromkeys(listed)}
     removed, scored = np.minimum(rows.counts, 1.0), rows._replace(weights=importance)
@@ -73,7 +72,7 @@ def _stack_of_latent(data: Dataset, spec: Specification) -> Stack:
     tails = _tails(np.inf if run.mixture.df is None else float(run.mixture.df[0]))
     sample, scores, conjugates = problem.sample, [], dict[Recipe, Conjugate]()
     totals = class_totals(sample.classes, spec.n_classes, sample.counts)
-    places, importance = _scored_rows(sample.classes, sample.counts, totals)
+    places, importance = _scored_rows(sample, data, totals)
     scored = sample.select(places)._replace(weights=importance)
 
     def expected(weights: Float[Array, " n"]) -> Moments:
@@ -95,9 +94,8 @@ def _stack_of_latent(data: Dataset, spec: Specification) -> Stack:
         )
         scores.append(score_in_folds(own, spec, tails, folds))
         conjugates |= {recipe: recipe.conjugate(spec.structure, moments) for recipe in own}
-    return Stack.weigh(
-        list(conjugates), conjugates, tails, concatenate(scores), spec.component_class
-    )
+    listed = list(conjugates)
+    return Stack.weigh(listed, conjugates, tails, concatenate(scores), spec.component_class)
 
 
 def _tails(own: float) -> Float[Array, " 2"]:
@@ -106,24 +104,32 @@ def _tails(own: float) -> Float[Array, " 2"]:
 
 
 def _scored_rows(
-    labels: Int[Array, " n"], weights: Float[Array, " n"], totals: Float[Array, " classes"]
+    sample: Chunk, data: Dataset, totals: Float[Array, " classes"]
 ) -> tuple[Int[Array, " m"], Float[Array, " m"]]:
-    """Choose labelled rows whose class keeps a row without them, and say how much each counts.
+    """Choose rows from a sample of `data`, and say how much each counts.
 
-    Past `_SCORED_ROWS`, half of the sample is spread evenly over the classes, so that rare ones are
-    seen, and importance weights undo that.
+    A row must be labelled, and its class of weight `totals` must keep a row without it. Past
+    `_SCORED_ROWS`, half of those chosen are spread evenly over the classes, so that rare ones are
+    seen. Importance weights then restore the classes' shares.
     """
+    labels, weights, n_classes = sample.classes, sample.counts, len(totals)
     keeps_a_row = totals[labels] - np.minimum(weights, 1.0) >= ALL_OF_IT
-    places = np.flatnonzero((labels >= 0) & (weights > 0) & keeps_a_row)
+    places = np.flatnonzero((labels >= 0) & keeps_a_row)
     labels, weights = labels[places], weights[places]
-    if len(places) <= _SCORED_ROWS:
+    if not len(places):
         return places, weights
-    own = class_totals(labels, len(totals), weights)
-    shares = weights * (1 / own.sum() + 1 / (np.count_nonzero(own) * own[labels])) / 2
-    chances = np.minimum(_SCORED_ROWS * shares, 1.0)
-    chosen = np.flatnonzero(np.random.default_rng(0).random(len(places)) < chances)
-    importance = weights[chosen] / chances[chosen]
-    return places[chosen], importance * weights[chosen].sum() / importance.sum()
+    own = class_totals(labels, n_classes, weights)
+    importance = weights * class_totals(data.classes, n_classes, data.weights)[labels] / own[labels]
+    if len(places) > _SCORED_ROWS:
+        shares = importance / importance.sum() + weights / (np.count_nonzero(own) * own[labels])
+        chances = np.minimum(_SCORED_ROWS * shares / 2, 1.0)
+        chosen = np.random.default_rng(0).random(len(places)) < chances
+        places, weights, importance = (
+            places[chosen],
+            weights[chosen],
+            (importance / chances)[chosen],
+        )
+    return places, importance * weights.sum() / importance.sum()
 
 
 def _deal(labels: Int[Array, " m"]) -> list[Int[Array, " _"]]:

@@ -82,9 +82,8 @@ class Stack:
         spreads = np.sqrt((shares * (_FINE_GRID - _FINE_GRID[modes, None]) ** 2).sum(-1))
         best = np.take_along_axis(curves, modes[..., None], -1)[..., 0]
         weights, density_weights = _weights(best), _weights(own.log_density)
-        with np.errstate(
-            invalid="ignore"
-        ):  # no row can be left out if each is its class's only one
+        # No row can be left out if each is the only one of its class.
+        with np.errstate(invalid="ignore"):
             losses = -np.minimum(best, 0.0) / own.n_rows[:, None]
         candidates = [
             Candidate(
@@ -105,18 +104,19 @@ class Stack:
     def members(self) -> list[Member]:
         """Each pair of a candidate and tails that has a say in Bayes' rule, weightiest first."""
         members = [
-            Member(candidate, float(df), *map(float, learned))
-            for candidate in self.candidates
-            for df, *learned in zip(
-                self.tails,
-                candidate.weights,
-                candidate.temperatures,
-                candidate.spreads,
-                candidate.log_losses,
-                strict=True,
+            Member(
+                candidate,
+                df=df,
+                weight=float(candidate.weights[h]),
+                temperature=float(candidate.temperatures[h]),
+                spread=float(candidate.spreads[h]),
+                log_loss=float(candidate.log_losses[h]),
             )
+            for candidate in self.candidates
+            for h, df in enumerate(self.tails.tolist())
+            if candidate.weights[h]
         ]
-        return sorted((m for m in members if m.weight), key=lambda member: -member.weight)
+        return sorted(members, key=lambda member: -member.weight)
 
     @cached_property
     def rule(self) -> StackedRule:
@@ -142,9 +142,8 @@ class Stack:
         for candidate in self.candidates:
             if candidate.density_weight:
                 one = candidate.conjugate.predictive(float(self.tails[0]))
-                parts.append(
-                    take(one.replace(weights=one.weights * candidate.density_weight), None)
-                )
+                one = one.replace(weights=one.weights * candidate.density_weight)
+                parts.append(take(one, None))
         return Predictor(Mixture.join(parts), self.groups)
 
 
