@@ -254,7 +254,6 @@ def unsure():
     return x, model, str(caught[0].message)
 
 
-@pytest.mark.slow
 def test_an_unknown_size_is_not_advised_to_try_another(unsure):
     assert "components" not in unsure[2]
 
