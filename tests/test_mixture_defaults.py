@@ -160,7 +160,8 @@ def test_chains_start_from_both_ways_to_merge():
 
 def test_a_mode_with_a_hundredth_of_the_mass_does_not_get_half_of_the_draws():
     fit = bg.BayesianGMM(3, random_state=1).fit(load("galaxies")[0])
-    assert fit.weights_[0] == pytest.approx(72 / 82, abs=0.05)  # the central galaxies
+    # The 72 central galaxies, and the prior's two rows for each component.
+    assert fit.weights_[0] == pytest.approx((72 + 2) / (82 + 6), abs=0.05)
 
 
 def test_mirror_images_are_rivals():

@@ -14,8 +14,9 @@ from bayesgda.core.e_step import e_step
 from bayesgda.core.rows import Blocking, pack
 from bayesgda.core.structures import CODES, Structure
 from bayesgda.data.dataset import Dataset
+from bayesgda.mle.plans import Effort, RunPlan
 from bayesgda.mle.problem import SLOTS, Problem
-from bayesgda.mle.runs import Effort, RunPlan, make_runs
+from bayesgda.mle.runs import make_runs
 from bayesgda.mle.starts import Partitioner
 
 visit = compiled(e_step)

@@ -35,8 +35,10 @@ def reweighted(draws, x):
 def test_spread_equals_importance_sampling(code, prior, monkeypatch):
     monkeypatch.setattr("bayesgda.posterior.uncertainty.N_DRAWS", 100_000)
     monkeypatch.setattr("bayesgda.posterior.sampling.N_AVERAGED", 100_000)
+    monkeypatch.setattr("bayesgda.posterior.fitting.N_AVERAGED", 100_000)
     X, y = two(7, 3, gap=2)
-    fit = bg.BayesianGDA(code, prior=prior, n_draws=50_000, random_state=0).fit(X, y)
+    fit = bg.BayesianGDA(code, prior=prior, predictive="posterior", n_draws=50_000, random_state=0)
+    fit.fit(X, y)
     new, draws = np.array([[1.0, 1.5, -1.0], [2.5, np.nan, 1.5]]), fit.draws_
     result = fit.predict_uncertainty(new, prob=0.8)
     for i, x in enumerate(new):

@@ -21,6 +21,7 @@ CODES = (
     *("EEE", "VEE", "EVE", "VVE", "EEV", "VEV", "EVV", "VVV"),
 )
 ALIASES = {"full": "VVV", "tied": "EEE", "diag": "VVI", "spherical": "VII"}
+_FREEDOM = {"I": 0, "E": 1, "V": 2}
 
 
 class Structure(NamedTuple):
@@ -104,6 +105,14 @@ class Structure(NamedTuple):
     def is_conjugate(self) -> bool:
         """Whether the covariances are all equal or all unrelated."""
         return self.is_shared or "E" not in self
+
+    def is_within(self, other: Structure) -> bool:
+        """Whether all covariances of this structure have the other's too."""
+        return all(_FREEDOM[own] <= _FREEDOM[its] for own, its in zip(self, other, strict=True))
+
+    def distance(self, other: Structure) -> int:
+        """Count the steps from I to E to V that turn one code into the other."""
+        return sum(abs(_FREEDOM[own] - _FREEDOM[its]) for own, its in zip(self, other, strict=True))
 
     def n_parameters(self, n_components: int, n_features: int, df: object = None) -> int:
         """Count the free weights, means and covariance parameters, and `df` if it is "auto"."""

@@ -122,6 +122,9 @@ class Dataset:
         else:
             live = np.flatnonzero(self.weights)
             rows = rng.choice(live, min(size, len(live)), replace=False)
+        return self.load(self._with_every_class(rows))
+
+    def _with_every_class(self, rows: Int[Array, " m"]) -> Int[Array, " more"]:
         if self.labels is not None:
             enough = rows_for_a_fair_covariance(self.n_features)
             n_seen = class_totals(self.labels[rows], int(self.labels.max()) + 1)
@@ -130,13 +133,26 @@ class Dataset:
                 if self.weights is not None:
                     members = members[self.weights[members] > 0]
                 rows = np.union1d(rows, members[:enough])
-        return self.load(np.sort(rows))
+        return np.sort(rows)
 
-    def varied_sample(self, size: int, n_classes: int) -> Chunk:
-        """Return a `sample` in which a column varies within a class if it does among all rows."""
-        sample = self.sample(size)
+    def _fair_sample(self, size: int, rng: np.random.Generator) -> Chunk:
+        """Sample by priority (Duffield, Lund and Thorup, 2007), so that no heavy row is missed.
+
+        The new weights add up to about those of `size` average rows.
+        """
+        if self.weights is None:
+            return self.load(self._with_every_class(rng.choice(self.n_rows, size, replace=False)))
+        priorities = self.weights / (1 - rng.random(self.n_rows))
+        order = np.argpartition(-priorities, size)
+        sample = self.load(self._with_every_class(order[:size]))
+        share = min(size / np.count_nonzero(self.weights), 1)
+        return sample._replace(weights=share * np.maximum(sample.counts, priorities[order[size]]))
+
+    def varied_sample(self, size: int, n_classes: int, rng: np.random.Generator | None) -> Chunk:
+        """Return a fair sample in which a column varies within a class if it does in all rows."""
         if self.n_rows <= size:
-            return sample
+            return self.load()
+        sample = self._fair_sample(size, rng or np.random.default_rng(0))
         low, high = sample.extremes(n_classes)
         varies = high > low
         if varies.all():

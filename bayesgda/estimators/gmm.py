@@ -13,7 +13,7 @@ from bayesgda.estimators.clusterer import Clusterer
 from bayesgda.estimators.likelihood import MaximumLikelihood, warn_about_estimate
 from bayesgda.fitted.model import FittedModel
 from bayesgda.mle.mixture import fit_mixture, fit_mixture_from
-from bayesgda.mle.runs import MAX_ITER, TOL, Effort
+from bayesgda.mle.plans import MAX_ITER, TOL, Effort
 from bayesgda.mle.starts import METHODS
 
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from numpy.typing import ArrayLike
 
-from bayesgda.backend.arrays import Array
+from bayesgda.backend.arrays import Array, read_only
 from bayesgda.backend.errors import warn
 from bayesgda.core.bayes_rule import log_sum
 from bayesgda.core.classes import restrict
@@ -17,6 +17,7 @@ from bayesgda.estimators.predictions import MixtureEstimator
 from bayesgda.fitted.model import FittedModel
 from bayesgda.mle.estimate import Estimate, remedy
 from bayesgda.mle.leaderboard import penalised
+from bayesgda.mle.plans import Starts
 
 
 class MaximumLikelihood(MixtureEstimator):
@@ -47,6 +48,30 @@ class MaximumLikelihood(MixtureEstimator):
     def converged_(self) -> bool:
         """Whether that run met its tolerance."""
         return self._estimate.converged
+
+    @property
+    def n_starts_(self) -> int:
+        """The starts that EM made."""
+        return self._starts.n_made
+
+    @property
+    def n_starts_at_maximum_(self) -> int:
+        """Those of them that were seen to reach this maximum. With one or none, raise `n_init`."""
+        return self._starts.n_reached
+
+    @property
+    def _starts(self) -> Starts:
+        if self._estimate.starts is None:
+            raise AttributeError("Starts are counted only in a fit that EM made.")
+        return self._estimate.starts
+
+    @property
+    def bounded_variances_(self) -> Bool[Array, "K d"]:
+        """Marks where ties leave a variance of `mixture_` at its column's resolution, (K, d)."""
+        is_bounded = self._estimate.is_bounded
+        if is_bounded is None:
+            is_bounded = np.zeros(self._model.mixture.means.shape, bool)
+        return read_only(is_bounded)
 
     def bic(
         self, X: TableLike, y: LabelsLike = None, sample_weight: ArrayLike | None = None

@@ -18,6 +18,7 @@ from bayesgda.io.sizes import read_size, write_size
 from bayesgda.io.stacks import read_stack, write_stack
 from bayesgda.io.values import Fields
 from bayesgda.mle.estimate import Estimate
+from bayesgda.mle.plans import Starts
 from bayesgda.posterior.diagnostics import Diagnostics
 from bayesgda.posterior.exact import ConjugateMixture
 from bayesgda.posterior.host_gibbs import HostSampler
@@ -131,6 +132,8 @@ def _write_estimate(estimate: Estimate) -> Fields:
         "n_iter": estimate.n_iter,
         "converged": estimate.converged,
         "shrinkage": estimate.shrinkage,
+        "bounded_variances": estimate.is_bounded,
+        "starts": None if estimate.starts is None else list(estimate.starts),
     }
 
 
@@ -141,6 +144,8 @@ def _read_estimate(saved: Fields, fit: Fields) -> Estimate:
         saved["n_iter"],
         saved["converged"],
         saved["shrinkage"],
+        is_bounded=saved.get("bounded_variances"),
+        starts=Starts(*saved["starts"]) if saved.get("starts") else None,
     )
 
 

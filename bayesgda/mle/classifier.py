@@ -57,7 +57,8 @@ def fit_moments(moments: Moments, spec: Specification, schema: Schema) -> Estima
 def _fit_by_em(training: TrainingData, spec: Specification, random_state: Seed) -> Estimate:
     require_rows(training, spec)
     _require_spread(training, spec)
-    problem, rng = Problem.of(training.rows, spec), np.random.default_rng(random_state)
+    rng = np.random.default_rng(random_state)
+    problem = Problem.of(training.rows, spec, rng)
     runs = MultiStart(problem, spec.structure, spec.n_components, rng).run()
     estimate = best_estimate(runs, spec, training.schema)
     if problem.shrinkage is None:

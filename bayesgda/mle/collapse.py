@@ -35,6 +35,7 @@ class Flaw(NamedTuple):
 
 
 COLLAPSE = Flaw("a component's variance fell to zero")
+ON_TIES = Flaw("a component sits on tied or rounded values")
 
 
 def resolution(X: Float[Array, "n d"]) -> Float[Array, " d"]:
@@ -79,19 +80,27 @@ def explain_collapse(moments: Moments, floors: Floors) -> Flaw:
 
 
 def find_flaw(
-    structure: Structure, mixture: Mixture, support: Float[Array, " K"], floors: Floors
+    structure: Structure,
+    mixture: Mixture,
+    support: Float[Array, " K"],
+    floors: Floors,
+    is_bounded: bool,
 ) -> Flaw | None:
-    """Judge a fit by the distinct rows in each component, the resolution and the pooled spread."""
+    """Judge a fit by the distinct rows in each component, the resolution and the pooled spread.
+
+    The ties of a fit that `is_bounded` have been accepted already.
+    """
     needed, thinnest = RowsNeeded.of(structure, mixture.n_features), int(support.argmin())
     if falls_short(support[thinnest], needed.to_estimate):
         reason = f"a component has fewer than {needed.to_estimate} distinct rows"
         return Flaw(reason, component=thinnest)
     variances, conditional = mixture.variances, 1 / mixture.sigma.precision().diagonal
     is_narrow = conditional < np.maximum(floors.conditional, SINGULAR * variances)
-    is_narrow |= variances < floors.marginal
+    if not is_bounded:  # a structure may put a bounded variance a little under its floor
+        is_narrow |= variances < floors.marginal
     if is_narrow.any():
         k, j = map(int, np.argwhere(is_narrow)[0])
-        return Flaw("a component sits on tied or rounded values", component=k, column=j)
+        return ON_TIES._replace(component=k, column=j)
     if structure.is_shared or support[thinnest] >= needed.to_trust:
         return None
     return _find_spurious(mixture, np.flatnonzero(support < needed.to_trust))

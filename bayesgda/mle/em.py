@@ -23,6 +23,7 @@ from bayesgda.mle.acceleration import CYCLE, Squarem
 from bayesgda.mle.expectations import Expectations, solve_df
 from bayesgda.mle.shrinkage import Shrinkage
 from bayesgda.mle.stopping import Aitken, stands_still
+from bayesgda.mle.ties import Bound
 
 RUNNING, CONVERGED, COLLAPSED = range(3)
 
@@ -35,7 +36,9 @@ class Settings(NamedTuple):
     start, frame
         The input of the first M-step.
     floor
-        A conditional variance below this ends the run as collapsed.
+        A conditional variance below this ends the run as collapsed, unless it is the start's.
+    bound
+        What keeps ties from doing so.
     pseudo_row
         The covariance of one more row in each component, or zeros for none.
     tol
@@ -51,6 +54,7 @@ class Settings(NamedTuple):
     frame: Frame
     component_class: Int[Array, " K"]
     floor: Float[Array, " d"]
+    bound: Bound
     pseudo_row: Scatter
     shrinkage: Shrinkage | None
     estimates_df: Flag
@@ -108,8 +112,9 @@ def _begin(settings: Settings) -> _LoopState:
 def _maximise(settings: Settings, state: _LoopState) -> tuple[Mixture, Frame]:
     """Take the M-step from the trial expectations."""
     moments, log_df = state.squarem.trial
+    moments = settings.bound.apply(moments)
     weights = moments.counts / moments.counts.sum()
-    added = (moments.counts > 0) * settings.pseudo_row.values.any()
+    added = jnp.where((moments.counts > 0) & settings.pseudo_row.values.any(), 1.0, 0.0)
     scatters = moments.scatters + settings.pseudo_row.times(added)
     moments = moments._replace(counts=moments.counts + added, scatters=scatters)
     if settings.shrinkage is not None:
@@ -127,8 +132,9 @@ def _expectations(settings: Settings, log_df: Array | None, seen: EStep) -> Expe
     return Expectations(seen.moments, log_df)
 
 
-def _has_collapsed(settings: Settings, mixture: Mixture, seen: EStep) -> Array:
-    return ~(jnp.isfinite(seen.log_likelihood) & (mixture.sigma.pivots**2 >= settings.floor).all())
+def _has_collapsed(settings: Settings, n_iter: Scalar, mixture: Mixture, seen: EStep) -> Array:
+    is_wide_enough = (n_iter == 0) | (mixture.sigma.pivots**2 >= settings.floor).all()
+    return ~(jnp.isfinite(seen.log_likelihood) & is_wide_enough)
 
 
 def _advance(
@@ -138,7 +144,7 @@ def _advance(
     progress, squarem, aitken = state
     n, gain = seen.moments.counts.sum(), seen.log_likelihood - progress.iterate.log_likelihood
     is_plain = ~jnp.asarray(squarem.is_extrapolated)
-    has_collapsed = _has_collapsed(settings, mixture, seen)
+    has_collapsed = _has_collapsed(settings, progress.n_iter, mixture, seen)
     is_accepted = ~has_collapsed & (is_plain | (gain >= 0))
     expectations = _expectations(settings, squarem.trial.log_df, seen)
     tried = Iterate(mixture, frame, expectations, seen.log_likelihood, seen.support)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from bayesgda.backend.arrays import Array
 from bayesgda.backend.errors import DegenerateFitError
 from bayesgda.core.mixture import Mixture
 from bayesgda.core.specification import Specification
 from bayesgda.data.schema import Schema
-from bayesgda.mle.runs import Run
+from bayesgda.mle.plans import Run, Starts
 
 MOST_NAMED = 12  # columns that an error lists
 
@@ -27,6 +27,10 @@ class Estimate(NamedTuple):
         Why a true maximum may be only chance.
     support : optional
         The distinct rows in each component, if EM found the estimate.
+    is_bounded : optional
+        Marks the variances that rest on their column's resolution, if any do.
+    starts : optional
+        If EM found the estimate.
     """
 
     mixture: Mixture
@@ -36,6 +40,8 @@ class Estimate(NamedTuple):
     shrinkage: Float[Array, " K"] | None = None
     doubt: str | None = None
     support: Float[Array, " K"] | None = None
+    is_bounded: Bool[Array, "K d"] | None = None
+    starts: Starts | None = None
 
 
 def best_estimate(runs: list[Run], spec: Specification, schema: Schema) -> Estimate:
@@ -60,6 +66,8 @@ def best_estimate(runs: list[Run], spec: Specification, schema: Schema) -> Estim
         run.converged,
         doubt=None if flaw is None else flaw.reason,
         support=run.support,
+        is_bounded=run.is_bounded if run.is_bounded.any() else None,
+        starts=run.starts,
     )
 
 

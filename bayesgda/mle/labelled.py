@@ -73,6 +73,12 @@ def find_deficiency(structure: Structure, moments: Moments) -> Deficiency | None
         return Deficiency(k if has_own_shapes else None, is_flat[k].nonzero()[0], collinear=False)
     if scatters.is_diagonal:
         return None
+    if (structure.shape, structure.orientation) == ("E", "V"):
+        # Each component can turn its own flat direction to the shared shape's shortest axis.
+        each = [moments.select(np.array([k])) for k in range(len(moments.counts))]
+        found = [find_deficiency(Structure(*"VVV"), one) for one in each]
+        if None not in found:
+            return found[0]
     correlations = scatters.in_units(scatters.diagonal**-0.5).matrices
     with suppress(np.linalg.LinAlgError):
         np.linalg.cholesky(correlations - SINGULAR * np.eye(d))

@@ -8,6 +8,7 @@ import numpy as np
 
 from bayesgda.backend.errors import DegenerateFitError
 from bayesgda.backend.random import Seed
+from bayesgda.backend.trees import take
 from bayesgda.core.mixture import Mixture
 from bayesgda.core.moments import Moments
 from bayesgda.core.scatter import Scatter
@@ -19,8 +20,9 @@ from bayesgda.mle.enough_rows import RowsNeeded, falls_short, require_rows
 from bayesgda.mle.estimate import MOST_NAMED, Estimate, best_estimate, remedy
 from bayesgda.mle.labelled import find_deficiency, maximise
 from bayesgda.mle.multistart import MultiStart
+from bayesgda.mle.plans import Effort, Run, RunPlan, Starts
 from bayesgda.mle.problem import Problem
-from bayesgda.mle.runs import Effort, Run, RunPlan, make_runs
+from bayesgda.mle.runs import make_runs
 
 _MERGE_SPLIT_ROUNDS = 5  # each costs about as much as the starts did
 
@@ -34,7 +36,8 @@ def fit_mixture(
     random_state: Seed,
 ) -> Estimate:
     """Return the best maximum from `n_init` starts of one kind, or for "auto" of all kinds."""
-    problem, rng = _checked_problem(training, spec), np.random.default_rng(random_state)
+    rng = np.random.default_rng(random_state)
+    problem = _checked_problem(training, spec, rng)
     # With two components, a merge and a split is only another start.
     n_rounds = _MERGE_SPLIT_ROUNDS if method == "auto" and spec.n_components > 2 else 0
     runs = MultiStart(
@@ -52,20 +55,28 @@ def fit_mixture_from(
     problem, structure = _checked_problem(training, spec), spec.structure
     if isinstance(init, Mixture):
         start = _moments_of_mixture(init, training, spec)
+        n_uncounted = 1  # the first pass is under the mixture itself, so it is no step
     else:
-        start = _moments_of_labels(init, training, spec)
+        start, n_uncounted = _moments_of_labels(init, training, spec), 0
     frame = None
     if not structure.is_closed_form and not find_deficiency(structure, start):
         frame = maximise(structure, start).frame
-    plan = RunPlan(structure, start, effort, frame=frame, faithful=True)
-    return best_estimate(make_runs(problem, [plan]), spec, training.schema)
+    effort = effort._replace(max_iter=effort.max_iter + n_uncounted)
+    plan = RunPlan(structure, start, effort, frame=frame, n_iter=-n_uncounted, faithful=True)
+    (run,) = make_runs(problem, [plan])
+    starts = Starts(n_made=1, n_reached=1)
+    return best_estimate([run._replace(starts=starts)], spec, training.schema)
 
 
 def by_falling_weight(runs: list[Run], spec: Specification, schema: Schema) -> Estimate:
     """Return the `best_estimate`, with its components numbered by falling weight."""
     estimate = best_estimate(runs, spec, schema)
     order = np.argsort(-estimate.mixture.weights)
-    return estimate._replace(mixture=estimate.mixture.select(order), support=runs[0].support[order])
+    return estimate._replace(
+        mixture=estimate.mixture.select(order),
+        support=runs[0].support[order],
+        is_bounded=take(estimate.is_bounded, order),
+    )
 
 
 def moments_implied(mixture: Mixture, n_rows: float, layout: type[Scatter]) -> Moments:
@@ -75,9 +86,11 @@ def moments_implied(mixture: Mixture, n_rows: float, layout: type[Scatter]) -> M
     return Moments(counts, mixture.means, scatters, masses=counts)
 
 
-def _checked_problem(training: TrainingData, spec: Specification) -> Problem:
+def _checked_problem(
+    training: TrainingData, spec: Specification, rng: np.random.Generator | None = None
+) -> Problem:
     require_rows(training, spec)
-    problem, d = Problem.of(training.rows, spec), training.rows.n_features
+    problem, d = Problem.of(training.rows, spec, rng), training.rows.n_features
     n_distinct, needed = len(problem.sample.X), RowsNeeded.of(spec.structure, d).to_estimate
     if not problem.is_large and falls_short(n_distinct / spec.n_components, needed):
         raise DegenerateFitError(

@@ -3,29 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 import numpy as np
 
 from bayesgda.core.structures import Structure
 from bayesgda.mle.neighbours import neighbours
+from bayesgda.mle.plans import Effort, Run, Starts, distinct_runs, is_same
 from bayesgda.mle.problem import Problem
-from bayesgda.mle.runs import Effort, Run, make_runs
+from bayesgda.mle.rare import RareRows
+from bayesgda.mle.runs import make_runs
 from bayesgda.mle.starts import Partition, merges
+from bayesgda.mle.tally import Tally
+from bayesgda.mle.ties import Bound
 from bayesgda.mle.trials import Trials
 
 RIVAL_MARGIN = 5.0  # a maximum within this log-likelihood of the best is a rival: odds of 150 to 1
-_SHORT = Effort(max_iter=20, tol=1e-4)  # enough to tell which maximum a start is heading for
+SHORT = Effort(max_iter=20, tol=1e-4)  # enough to tell which maximum a start is heading for
 _SAMPLE_TOL = 1e-6  # on a sample, whose maximum is only a start for the whole
+N_INIT = 10
+N_INVARIANT = 4  # further starts: Ward's method, k-means where kurtosis is least, k-means twice
 _N_FINALISTS = 3
 _MORE_STARTS = 10, 30  # tried in turn, while every run so far has collapsed
 _CONFIRMED = 3  # runs at one maximum: a start, its continuation, and another start
 _N_MERGES = _N_SPLITS = 3  # tried in each round, of which the best
 _N_MOVES_FINISHED = 2  # go on to the end
 _N_NEIGHBOURS = 6  # tried around each rival
-# Two runs are at one maximum if they agree this well, for each row, in log-likelihood and in size.
-_SAME_LIKELIHOOD, _SAME_SIZE = 1e-4, 2e-3
 
 
 @dataclass
@@ -46,7 +50,7 @@ class MultiStart:
     n_components: int
     rng: np.random.Generator
     effort: Effort = field(default_factory=Effort)
-    n_init: int = 10
+    n_init: int = N_INIT
     method: str = "auto"
     n_finalists: int = _N_FINALISTS
     n_rounds: int = 0
@@ -55,6 +59,8 @@ class MultiStart:
     def __post_init__(self) -> None:
         self._trials = Trials(self.problem, [self.structure], self.rng)
         self._short_runs: list[Run] = []
+        self._run_from: dict[bytes, Run] = {}
+        self._tally = Tally()
         self._gives_up = True
 
     def run(self) -> list[Run]:
@@ -62,7 +68,11 @@ class MultiStart:
         finished = self._from_starts()
         if finished and finished[0].flaw is None and len(self._short_runs) > 1:
             finished = self._merge_and_split(finished)
-        return self._on_all_rows(finished) if self.problem.is_large else finished
+        if not finished:
+            return finished
+        if self.problem.is_large:
+            return self._on_all_rows(self._with_rare_clusters(finished[0]), finished)
+        return [finished[0]._replace(starts=self._tally.count(finished[0])), *finished[1:]]
 
     def maxima(self, score: Callable[[Run], float], n_explored: int) -> list[Run]:
         """Return every maximum found that is as sound as any, those of highest `score` first.
@@ -80,7 +90,8 @@ class MultiStart:
             nearby = neighbours(self.problem, fresh[0].mixture, self.rng)[:_N_NEIGHBOURS]
             found = _ranked(found + self._finish(self._begin(nearby)), score)
         if self.problem.is_large:
-            plans = [run.carried_on(self.effort) for run in found[:_N_FINALISTS]]
+            rare = self._with_rare_clusters(found[0]) if found else []
+            plans = [run.on_all_rows(self.effort) for run in rare + found[:_N_FINALISTS]]
             found = _ranked(make_runs(self.problem, plans), score)
         return found
 
@@ -97,11 +108,24 @@ class MultiStart:
                 )
             n_tried += n_starts
             runs = self._begin(partitions)
-            for first in range(0, len(runs), self.n_finalists):
-                finished += self._finish(runs[first : first + self.n_finalists])
-                if any(run.flaw is None for run in finished):
-                    return sorted(finished, key=Run.rank)
+            made = [self._run_from.get(each.tobytes()) for each in partitions]
+            self._tally.starts += [run for run in made if run is not None]  # repeats count too
+            while runs and not _is_settled(finished, runs[0]):
+                finished += self._finish(runs[: self.n_finalists])
+                runs = runs[self.n_finalists :]
+            if any(run.flaw is None for run in finished):
+                break
+        if finished and (best := min(finished, key=Run.rank)).is_bounded.any():
+            finished += self._despite_ties(best)
         return sorted(finished, key=Run.rank)
+
+    def _despite_ties(self, best: Run) -> list[Run]:
+        """Start from the other columns, as a tied one may have drawn every start to itself."""
+        partitions = self._trials.ignoring(best.is_bounded.any(0), self.n_components)
+        bound = Bound.of(self.problem.steps, self.n_components)
+        runs = self._begin(partitions, bound)
+        self._tally.starts += runs
+        return self._finish(runs[: self.n_finalists])
 
     def _merge_and_split(self, finished: list[Run]) -> list[Run]:
         """Put in front of `finished` any higher maxima that are a merge and a split away."""
@@ -112,29 +136,56 @@ class MultiStart:
             partitions: list[Partition] = []
             for merged in islice(merges(self._trials.partition_of(best), best.mixture), _N_MERGES):
                 partitions += islice(self._trials.splits(merged), _N_SPLITS)
-            elsewhere = [run for run in self._begin(partitions) if not _is_same(run, best)]
+            elsewhere = [run for run in self._begin(partitions) if not is_same(run, best)]
             winner = min([best, *self._finish(elsewhere[:_N_MOVES_FINISHED])], key=Run.rank)
-            if _is_same(winner, best):
+            if is_same(winner, best):
                 break
             finished = [winner, *finished]
         return finished
 
-    def _on_all_rows(self, finished: list[Run]) -> list[Run]:
-        """Carry on from the sample's maxima, best first, until one is sound in the whole."""
-        finals: list[Run] = []
+    def _with_rare_clusters(self, best: Run) -> list[Run]:
+        """Return a maximum with components for rows that the sample lacks, if one rivals `best`."""
+        if self.n_components == 1 or self.problem.n_subclasses is not None:
+            return []
+        has_parameters = np.isfinite(best.log_likelihood)
+        if not has_parameters or (rare := RareRows.find(self.problem, best.mixture)) is None:
+            return []
+        wider = replace(self, problem=rare.problem)
+        runs = wider._finish(wider._begin(rare.starts(self.n_components, self.rng))[:_N_FINALISTS])
+        if not any(run.flaw is None for run in runs):
+            return []
+        rival = wider._merge_and_split(sorted(runs, key=Run.rank))[0]
+        (best,) = wider._finish([best._replace(n_iter=0)])
+        # A spare component gains about this much by fitting the sample's noise, and no more in all.
+        noise = self.structure.n_parameters(1, self.problem.data.n_features) + RIVAL_MARGIN
+        if best.flaw is None and (is_same(rival, best) or rival.merit < best.merit - noise):
+            return []
+        return [rival._replace(starts=Starts(len(self._tally.starts), 0))]
+
+    def _on_all_rows(self, rare: list[Run], finished: list[Run]) -> list[Run]:
+        """Carry on from any `rare` run, then from the sample's best maximum that stays sound."""
+        finals = [self._carried_to_all(run, -np.inf) for run in rare]
+        to_beat = max((run.secure for run in finals if run.flaw is None), default=-np.inf)
         for run in finished[:_N_FINALISTS]:
-            finals += make_runs(self.problem, [run._replace(n_iter=0).carried_on(self.effort)])
-            if finals[-1].flaw is None:
+            finals.append(self._carried_to_all(run, to_beat))
+            if any(final.flaw is None for final in finals):
                 break
         return sorted(finals, key=Run.rank)
 
-    def _begin(self, partitions: Iterable[Partition]) -> list[Run]:
+    def _carried_to_all(self, run: Run, to_beat: float) -> Run:
+        (final,) = make_runs(self.problem, [run.on_all_rows(self.effort, to_beat)])
+        return final._replace(starts=run.starts or self._tally.count(run))
+
+    def _begin(self, partitions: Iterable[Partition], bound: Bound | None = None) -> list[Run]:
         """Return the distinct short runs from new partitions, best first."""
-        short = Effort(min(_SHORT.max_iter, self.effort.max_iter), self._tol_at_least(_SHORT.tol))
+        short = Effort(min(SHORT.max_iter, self.effort.max_iter), self._tol_at_least(SHORT.tol))
         plans = self._trials.plan(self.structure, self.n_components, partitions, short)
-        runs = make_runs(self.problem, plans, on_sample=True)
+        runs = make_runs(
+            self.problem, [plan._replace(bound=bound) for plan in plans.values()], on_sample=True
+        )
+        self._run_from.update(zip(plans, runs, strict=True))
         self._short_runs += runs
-        return _distinct(sorted(runs, key=Run.rank))
+        return distinct_runs(sorted(runs, key=Run.rank))
 
     def _finish(self, runs: list[Run]) -> list[Run]:
         """Carry short runs on to the end."""
@@ -143,16 +194,18 @@ class MultiStart:
         # Once several starts agree on the best maximum, a run far behind need not be seen through.
         leader, to_beat = min(self._short_runs, key=Run.rank), -np.inf
         if self._gives_up and leader.flaw is None and _is_confirmed(leader, self._short_runs):
-            to_beat = leader.log_likelihood - RIVAL_MARGIN
+            to_beat = leader.secure - RIVAL_MARGIN
         plans, spent = [], []
         for run in runs:
             if run.n_iter < max_iter:
                 plans.append(run.carried_on(Effort(max_iter - run.n_iter, tol), to_beat))
             else:  # it may have met a short run's tolerance, but not a tighter one
-                spent.append(
-                    run._replace(converged=run.converged and self.effort.tol >= _SHORT.tol)
-                )
-        return make_runs(self.problem, plans, on_sample=True) + spent
+                spent.append(run._replace(converged=run.converged and self.effort.tol >= SHORT.tol))
+        finished = make_runs(self.problem, plans, on_sample=True)
+        self._tally.steps += zip(
+            [run for run in runs if run.n_iter < max_iter], finished, strict=True
+        )
+        return finished + spent
 
     def _tol_at_least(self, tol: float) -> float:
         if self.effort.tol == 0:  # which asks for plain steps throughout
@@ -163,29 +216,14 @@ class MultiStart:
 def _ranked(runs: list[Run], score: Callable[[Run], float]) -> list[Run]:
     """Return the distinct runs among the soundest, by falling score."""
     soundness = min((run.rank()[0] for run in runs), default=0)
-    soundest = _distinct([run for run in runs if run.rank()[0] == soundness])
+    soundest = distinct_runs([run for run in runs if run.rank()[0] == soundness])
     return sorted(soundest, key=score, reverse=True)
 
 
-def _distinct(runs: list[Run]) -> list[Run]:
-    distinct: list[Run] = []
-    for run in runs:
-        if not any(_is_same(run, other) for other in distinct):
-            distinct.append(run)
-    return distinct
+def _is_settled(finished: list[Run], waiting: Run) -> bool:
+    """Whether a finished run is sound, and ahead of where the best waiting one already is."""
+    return any(run.flaw is None and run.rank() <= waiting.rank() for run in finished)
 
 
 def _is_confirmed(best: Run, runs: list[Run]) -> bool:
-    return sum(_is_same(best, run) for run in runs) >= _CONFIRMED
-
-
-def _is_same(one: Run, other: Run) -> bool:
-    n = one.moments.counts.sum()
-    if not abs(one.log_likelihood - other.log_likelihood) < _SAME_LIKELIHOOD * n:
-        return False
-    gaps = np.sort(one.moments.counts) - np.sort(other.moments.counts)
-    if not np.abs(gaps).max() < _SAME_SIZE * n:
-        return False
-    # Mirror images tie in both, so each mean must also be within an sd of one of the other's.
-    squares = (one.moments.means[:, None] - other.moments.means) ** 2
-    return bool((squares <= one.mixture.variances[:, None]).all(-1).any(-1).all())
+    return sum(is_same(best, run) for run in runs) >= _CONFIRMED

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from bayesgda.backend.arrays import Array
 from bayesgda.backend.devices import compiled
@@ -28,6 +28,7 @@ from bayesgda.mle.collapse import Floors, resolution
 from bayesgda.mle.fences import fenced
 from bayesgda.mle.pooling import pooled_covariance
 from bayesgda.mle.shrinkage import Shrinkage
+from bayesgda.mle.ties import Recording
 
 SLOTS = 4, 9, 16, 32  # numbers of components that have a program; 9 is a default search's most
 _PADDED_ROWS, _PADDED_FEATURES = 2048, 24  # past either, empty slots cost more than compiling
@@ -54,6 +55,8 @@ class Problem:
         As in `em.Settings`.
     slots : tuple of int
         A mixture is padded with empty components to the next of these sizes, to share its program.
+    rng : optional
+        Draws the sample of a large table.
     """
 
     data: Dataset
@@ -63,6 +66,7 @@ class Problem:
     shrinkage: Shrinkage | None = None
     pseudo_row: Scatter | None = None
     slots: tuple[int, ...] = ()
+    rng: np.random.Generator | None = None
 
     def __post_init__(self) -> None:
         # Collapse is judged on distinct rows, so a large table of repeats becomes a weighted one.
@@ -74,10 +78,12 @@ class Problem:
             del self.sample
 
     @classmethod
-    def of(cls, data: Dataset, spec: Specification) -> Problem:
+    def of(
+        cls, data: Dataset, spec: Specification, rng: np.random.Generator | None = None
+    ) -> Problem:
         """Set EM up for one model."""
         n_subclasses = spec.n_subclasses if spec.is_classifier else None
-        problem = cls(data, spec.structure.layout, n_subclasses, spec.df)
+        problem = cls(data, spec.structure.layout, n_subclasses, spec.df, rng=rng)
         if spec.is_mixture and data.n_rows <= _PADDED_ROWS and data.n_features <= _PADDED_FEATURES:
             problem.slots = SLOTS
         if spec.shrinkage is not None:
@@ -107,7 +113,7 @@ class Problem:
     def sample(self) -> Chunk:
         """The distinct rows on which starts are tried."""
         size = self._sample_size if self.is_large else self.data.n_rows
-        return self.data.varied_sample(size, self.n_classes).distinct()
+        return self.data.varied_sample(size, self.n_classes, self.rng).distinct()
 
     @cached_property
     def groups(self) -> Moments:
@@ -134,16 +140,27 @@ class Problem:
             groups = self.data.moments(self.n_classes, self.layout)
         return Floors.of(self.steps, groups)
 
-    def with_sample_weights(self, weights: Float[Array, " n"]) -> Problem:
-        """Return the same problem, and so the same programs, with its `sample` weighed anew."""
+    @cached_property
+    def recording(self) -> Recording:
+        """What ties are judged by."""
+        return Recording.of(self.sample, self.steps, self.groups)
+
+    def with_sample(self, sample: Chunk) -> Problem:
+        """Return the same problem, with the same floors and programs, but another `sample`."""
         other = copy(self)
-        other.sample = self.sample._replace(weights=weights)
+        other.centre, other.floors, other.recording = self.centre, self.floors, self.recording
+        other.sample = sample
         vars(other).pop("_packed_sample", None)
         return other
 
     def component_class(self, n_components: int) -> Int[Array, " K"]:
         """Return the class of each component."""
         return np.arange(self.n_classes).repeat(self.n_subclasses or n_components)
+
+    def is_latent(self, n_components: int) -> Bool[Array, " K"]:
+        """Mark the components that no label names."""
+        classes = self.component_class(n_components)
+        return np.bincount(classes)[classes] > 1
 
     def start_rows(self, groups: Int[Array, " n"]) -> Chunk:
         """Return the sample as starts see it, given a group for each row."""

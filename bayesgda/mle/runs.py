@@ -1,4 +1,4 @@
-"""Make EM runs, many to a call and on every core, and judge where they end."""
+"""Make EM runs, many to a call and on every core."""
 
 from __future__ import annotations
 
@@ -8,103 +8,51 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
 
-from bayesgda.backend.arrays import Array
 from bayesgda.backend.threads import map_threads, n_cores
 from bayesgda.backend.trees import take
 from bayesgda.core.m_step import Frame, Rule
-from bayesgda.core.mixture import Mixture
 from bayesgda.core.moments import Moments
 from bayesgda.core.rows import Rows
-from bayesgda.core.scatter import Scatter
-from bayesgda.core.structures import Structure
 from bayesgda.mle import em
-from bayesgda.mle.collapse import COLLAPSE, Flaw, explain_collapse, find_flaw
-from bayesgda.mle.enough_rows import RowsNeeded
+from bayesgda.mle.collapse import COLLAPSE, Flaw
 from bayesgda.mle.expectations import Expectations
+from bayesgda.mle.plans import Run, RunPlan
 from bayesgda.mle.problem import Pass, Problem
+from bayesgda.mle.ties import Bound
+from bayesgda.mle.verdict import bound_for, judged
 
-TOL, MAX_ITER = 1e-8, 5000
 BEATEN = Flaw("another start did better")
 _FIRST_DF = 10.0  # where an estimate of the degrees of freedom starts: neither extreme
-_NEAR_THE_END = 1e-6  # the gain a row below which extrapolating no longer changes the maximum
 _MOST_RUNS = 16  # to a call, which then costs about as much as its runs
 _BATCH_CELLS = 2**15  # numbers in a batch's scatters, past which copying unused runs shows
 _BATCH_WORK = 2**21  # scatters' numbers times rows in a batch, which keeps Ctrl-C near
 
 
-class Effort(NamedTuple):
-    """The most passes that a run may make, and its tolerance. With ``tol=0``, all are plain."""
-
-    max_iter: int = MAX_ITER
-    tol: float = TOL
-
-
-class Run(NamedTuple):
-    """Where one EM run stands; `moments`, `log_df` and `frame` let it carry on."""
-
-    structure: Structure
-    mixture: Mixture
-    log_likelihood: float
-    n_iter: int
-    converged: bool
-    flaw: Flaw | None
-    support: Float[Array, " K"]  # the distinct rows in each component
-    moments: Moments  # expected, under `mixture`
-    log_df: Array | None
-    frame: Frame
-
-    def rank(self) -> tuple[int, float]:
-        """Order runs best first: sound ones by likelihood, then doubtful, then collapsed."""
-        if self.flaw is None:
-            return 0, -self.log_likelihood
-        return (2 if self.flaw.fatal else 1), -self.log_likelihood
-
-    def carried_on(self, effort: Effort, to_beat: float = -np.inf) -> RunPlan:
-        """Plan more passes from here."""
-        return RunPlan(
-            self.structure, self.moments, effort, to_beat, self.frame, self.log_df, self.n_iter
-        )
-
-
-class RunPlan(NamedTuple):
-    """A run to make, from the moments `start`.
-
-    Attributes
-    ----------
-    to_beat
-        A run that falls short of this log-likelihood stops early, and is marked as `BEATEN`.
-    frame, log_df, n_iter
-        Where an earlier run left off, if this one carries it on.
-    faithful
-        Whether to extrapolate only near the end, so as to find plain EM's own maximum.
-    """
-
-    structure: Structure
-    start: Moments
-    effort: Effort = Effort()
-    to_beat: float = -np.inf
-    frame: Frame | None = None
-    log_df: Array | None = None
-    n_iter: int = 0
-    faithful: bool = False
-
-    @property
-    def n_components(self) -> int:
-        """K."""
-        return len(self.start.counts)
-
-    @property
-    def extrapolate_below(self) -> float:
-        """As in `em.Settings`."""
-        if self.effort.tol == 0:
-            return 0.0
-        return _NEAR_THE_END if self.faithful else np.inf
-
-
 def make_runs(problem: Problem, plans: list[RunPlan], on_sample: bool = False) -> list[Run]:
-    """Return the run of each plan, on all the rows or on the problem's sample."""
+    """Return the run of each plan, on all the rows or on the problem's sample.
+
+    One that ties bring down is made again with its variances bounded.
+    """
+    runs, again = [], {}
+    for place, (plan, run) in enumerate(
+        zip(plans, _run_all(problem, plans, on_sample), strict=True)
+    ):
+        is_beaten = run.flaw is None and run.log_likelihood < plan.to_beat
+        if not is_beaten:
+            run = judged(problem, _standing_for_all(problem, run) if on_sample else run)
+            if (bound := bound_for(problem, run)) is not None:
+                again[place] = plan._replace(bound=bound)
+        runs.append(run._replace(flaw=BEATEN) if run.log_likelihood < plan.to_beat else run)
+    if again:
+        for place, run in zip(
+            again, make_runs(problem, list(again.values()), on_sample), strict=True
+        ):
+            runs[place] = run
+    return runs
+
+
+def _run_all(problem: Problem, plans: list[RunPlan], on_sample: bool) -> list[Run]:
     source = problem.source(on_sample)
     if callable(source):
         return [_run_distributed(problem, plan, source) for plan in plans]
@@ -150,19 +98,14 @@ def _run_batch(
 ) -> list[Run]:
     plans, settings = batch.plans.values(), _settings(problem, batch, is_sample)
     results = em.run_batch(rows, settings, np.int64(len(plans)))
-    runs = [_unpadded(plan, results, i) for i, plan in enumerate(plans)]
-    if is_sample:
-        runs = [
-            _scaled_up(problem, run, take(settings.pseudo_row, i)) for i, run in enumerate(runs)
-        ]
-    return [_judged(problem, plan, run) for plan, run in zip(plans, runs, strict=True)]
+    return [_unpadded(plan, results, i) for i, plan in enumerate(plans)]
 
 
 def _run_distributed(problem: Problem, plan: RunPlan, make_pass: Pass) -> Run:
     batch = _Batch({0: plan}, n_slots=plan.n_components, capacity=1)
     settings = take(_settings(problem, batch, is_sample=False), 0)
     result = em.run_distributed(partial(make_pass, settings.component_class), settings)
-    return _judged(problem, plan, _unpadded(plan, take(result, None), 0))
+    return _unpadded(plan, take(result, None), 0)
 
 
 def _settings(problem: Problem, batch: _Batch, is_sample: bool) -> em.Settings:
@@ -178,6 +121,10 @@ def _settings(problem: Problem, batch: _Batch, is_sample: bool) -> em.Settings:
         pseudo_row[: len(plans), 0] = layout.of_diagonal(variances).values
     else:
         floor[:] = problem.floors.conditional
+    bound = Bound(least=np.zeros((capacity, d)), ridge=np.zeros((capacity, batch.n_slots, d)))
+    for i, plan in enumerate(plans):
+        if plan.bound is not None:
+            bound.least[i], bound.ridge[i, : plan.n_components] = plan.bound
     flags = np.zeros((capacity, 3), bool)
     flags[: len(plans)] = [Rule.of(plan.structure).flags for plan in plans]
     plans += plans[-1:] * (capacity - len(plans))
@@ -189,6 +136,7 @@ def _settings(problem: Problem, batch: _Batch, is_sample: bool) -> em.Settings:
         frame=frame,
         component_class=problem.component_class(batch.n_slots)[components],
         floor=floor,
+        bound=bound,
         pseudo_row=layout(pseudo_row),
         shrinkage=take(problem.shrinkage, components),
         estimates_df=np.full(capacity, problem.df == "auto"),
@@ -243,27 +191,12 @@ def _unpadded(plan: RunPlan, results: em.Progress, i: int) -> Run:
         moments=moments,
         log_df=None if log_df is None else log_df[i],
         frame=Frame(iterate.frame.volumes[used], None if axes is None else axes[i]),
+        bound=plan.bound,
     )
 
 
-def _scaled_up(problem: Problem, run: Run, pseudo_row: Scatter) -> Run:
-    """Make a run on the sample stand for all rows, and keep its moments as steady as it was."""
-    return run._replace(
-        moments=run.moments._replace(scatters=run.moments.scatters + pseudo_row),
-        support=run.support * problem.data.n_rows / len(problem.sample.X),
-    )
-
-
-def _judged(problem: Problem, plan: RunPlan, run: Run) -> Run:
-    """Find the gravest flaw in a run."""
-    if run.log_likelihood < plan.to_beat:
-        return run._replace(flaw=BEATEN)
-    collapse = None if run.flaw is None else explain_collapse(run.moments, problem.floors)
-    if not np.isfinite(run.log_likelihood):
-        return run._replace(flaw=collapse)
-    support = run.support
-    if problem.shrinkage is not None:  # which gives a covariance to any component with a row
-        needed = RowsNeeded.of(run.structure, run.mixture.n_features)
-        support = support + needed.to_estimate * (support.round() > 0)
-    found = find_flaw(run.structure, run.mixture, support, problem.floors)
-    return run._replace(flaw=found if found and found.fatal else collapse or found)
+def _standing_for_all(problem: Problem, run: Run) -> Run:
+    """Count the rows of the whole table that a run on the sample stands for."""
+    if not problem.is_large:
+        return run
+    return run._replace(support=run.support * problem.data.n_rows / len(problem.sample.X))

@@ -7,14 +7,18 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 import numpy as np
+from jaxtyping import Bool
 
+from bayesgda.backend.arrays import Array
 from bayesgda.core.moments import Moments
 from bayesgda.core.prediction import Predictor
 from bayesgda.core.structures import Structure
 from bayesgda.data.dataset import class_totals
+from bayesgda.mle.plans import Effort, Run, RunPlan
 from bayesgda.mle.problem import Problem
-from bayesgda.mle.runs import Effort, Run, RunPlan
 from bayesgda.mle.starts import ClassPartitioner, Partition, Partitioner
+
+_N_IGNORING = 4  # Ward's method and k-means, each on two views
 
 
 class Trials:
@@ -40,6 +44,14 @@ class Trials:
         """Return partitions that owe nothing to any run."""
         return [self._partitioner.partition(size, n, method, self._rng) for n in attempts]
 
+    def ignoring(self, is_ignored: Bool[Array, " d"], size: int) -> list[Partition]:
+        """Return fresh partitions of unlabelled rows by some of their columns, if any are left."""
+        if is_ignored.all() or self.problem.n_subclasses is not None:
+            return []
+        sample = self.problem.start_rows(self.problem.sample.classes)
+        partitioner = Partitioner(sample._replace(X=sample.X[:, ~is_ignored]), self._use_units)
+        return [partitioner.partition(size, n, "auto", self._rng) for n in range(_N_IGNORING)]
+
     def partition_of(self, run: Run) -> Partition:
         """Give each row to its most probable component."""
         return Predictor(run.mixture).best(self.problem.sample.X)
@@ -49,6 +61,10 @@ class Trials:
         assert isinstance(self._partitioner, Partitioner)
         return self._partitioner.splits(partition, self._rng)
 
+    def forget(self) -> None:
+        """Let every partition be tried again."""
+        self._tried.clear()
+
     def plan(
         self,
         structure: Structure,
@@ -56,9 +72,9 @@ class Trials:
         partitions: Iterable[Partition],
         effort: Effort,
         to_beat: float = -np.inf,
-    ) -> list[RunPlan]:
+    ) -> dict[bytes, RunPlan]:
         """Plan a run from each partition that fills `size` groups and is new to this model."""
-        plans, tried = [], self._tried[structure, size]
+        plans, tried = {}, self._tried[structure, size]
         for partition in partitions:
             key = partition.tobytes()
             if key in tried or not class_totals(partition, size).all():
@@ -66,5 +82,5 @@ class Trials:
             tried.add(key)
             if key not in self._starts:
                 self._starts[key] = self.problem.start(partition, size)
-            plans.append(RunPlan(structure, self._starts[key], effort, to_beat))
+            plans[key] = RunPlan(structure, self._starts[key], effort, to_beat)
         return plans

@@ -90,7 +90,8 @@ def fit_rows(
     data, size_is_known = training.rows, log_size_prior is None
     require_memory("Sampling keeps the rows in memory, and they", data.n_rows, data.n_features)
     starting = replace(spec, structure=_starting_structure(spec, prior))
-    problem, rng = Problem.of(data, starting), np.random.default_rng([settings.seed, 1])
+    rng = np.random.default_rng([settings.seed, 1])
+    problem = Problem.of(data, starting, rng)
     find_maxima = rival_maxima if size_is_known else maxima_of_best_sizes
     runs = find_maxima(problem, starting, rng, settings.n_chains)
 

@@ -10,9 +10,10 @@ import numpy as np
 from bayesgda.core.covariance import Covariance
 from bayesgda.core.moments import Moments
 from bayesgda.core.scatter import Scatter
+from bayesgda.mle.plans import Effort, Run
 from bayesgda.mle.pooling import pooled_covariance
 from bayesgda.mle.problem import Problem
-from bayesgda.mle.runs import Effort, Run, make_runs
+from bayesgda.mle.runs import make_runs
 from bayesgda.mle.starts import Partition
 from bayesgda.priors.scales import within_variances
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from bayesgda.core.specification import Specification
 from bayesgda.mle.leaderboard import penalised
-from bayesgda.mle.multistart import RIVAL_MARGIN, MultiStart
+from bayesgda.mle.multistart import N_INIT, N_INVARIANT, RIVAL_MARGIN, MultiStart
+from bayesgda.mle.plans import Effort, Run
 from bayesgda.mle.problem import SLOTS, Problem
-from bayesgda.mle.runs import Effort, Run
 from bayesgda.mle.trials import Trials
 from bayesgda.posterior.pseudo_row import guess_pseudo_row, narrow_pseudo_row
 from bayesgda.posterior.rivals import log_mass
@@ -23,8 +23,6 @@ from bayesgda.priors.scales import PriorScales
 _ROUGH = Effort(max_iter=500, tol=1e-6)  # a chain soon forgets where it began
 _ROUGHER = _ROUGH._replace(max_iter=60)  # for trying sizes, as too large a one converges slowly
 _N_PARTITIONS = 4  # of different kinds, the tightest of which is a first guess at the pseudo-row
-_N_STARTS = 10
-_N_INVARIANT = 4  # further starts: Ward's method, k-means where kurtosis is least, k-means twice
 _N_EXPLORED = 8  # rivals, around each of which more are sought
 _SIZES = (*range(1, 10), 12, 16, 24, 32)  # tried when the number of components is unknown
 
@@ -64,7 +62,7 @@ def as_start(run: Run, n_components: int) -> Start:
     if run.structure.is_shared:
         mixture = mixture.replace(sigma=mixture.sigma.shared())
     places = np.arange(n_components)
-    start = Start(mixture, run.moments, run.log_likelihood).select(np.minimum(places, K - 1))
+    start = Start(mixture, run.moments, run.merit).select(np.minimum(places, K - 1))
     weights = start.mixture.weights * (places < K)
     return start._replace(mixture=start.mixture.replace(weights=weights))
 
@@ -101,15 +99,14 @@ def _add_pseudo_row(problem: Problem, size: int, rng: np.random.Generator) -> No
 def _search(
     problem: Problem, spec: Specification, rng: np.random.Generator, size_is_known: bool
 ) -> list[Run]:
-    n_invariant = _N_INVARIANT if spec.is_mixture and not spec.structure.is_diagonal else 0
+    n_invariant = N_INVARIANT if spec.is_mixture and not spec.structure.is_diagonal else 0
     search = MultiStart(
         problem,
         spec.structure,
         spec.n_components,
         rng,
         effort=_ROUGH if size_is_known else _ROUGHER,
-        n_init=_N_STARTS,
-        n_finalists=_N_STARTS + n_invariant,
+        n_finalists=N_INIT + n_invariant,
         n_invariant=n_invariant,
     )
     n_explored = _N_EXPLORED if size_is_known and spec.is_mixture else 0
@@ -125,7 +122,7 @@ def _score(problem: Problem, spec: Specification, size_is_known: bool, run: Run)
     if not np.isfinite(run.log_likelihood):
         return -np.inf
     if run.flaw or not (spec.is_mixture and spec.structure.is_conjugate):
-        return -penalised("bic", run.log_likelihood, spec.n_parameters(d), n) / 2
+        return -penalised("bic", run.merit, spec.n_parameters(d), n) / 2
     floor = rounding_scatter(problem.steps, n)
     scales = PriorScales(spec.structure, run.moments, np.ones(d, bool), floor)
     prior = mixture_prior(spec, scales, size_is_known).fill(scales).build(spec, d)

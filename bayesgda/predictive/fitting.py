@@ -15,8 +15,9 @@ from bayesgda.data.chunk import Chunk
 from bayesgda.data.dataset import Dataset, class_totals, one_fewer
 from bayesgda.data.statistics import ClassStatistics
 from bayesgda.data.training import TrainingData, what_is_latent
+from bayesgda.mle.plans import Effort
 from bayesgda.mle.problem import Problem
-from bayesgda.mle.runs import Effort, make_runs
+from bayesgda.mle.runs import make_runs
 from bayesgda.posterior.starts import rival_maxima
 from bayesgda.predictive.candidates import Recipe, recipes
 from bayesgda.predictive.scores import score_in_folds, score_one_by_one
@@ -78,7 +79,8 @@ def _stack_of_latent(data: Dataset, spec: Specification) -> Stack:
     def expected(weights: Float[Array, " n"]) -> Moments:
         """Carry EM on under other weights, until it has forgotten the rows that they leave out."""
         plan = run.carried_on(_FORGETTING)
-        return make_runs(problem.with_sample_weights(weights), [plan], on_sample=True)[0].moments
+        reweighed = problem.with_sample(sample._replace(weights=weights))
+        return make_runs(reweighed, [plan], on_sample=True)[0].moments
 
     # Where the model is wrong, unlabelled rows can pull a class away from its labelled ones.
     for labelled_only in (False, True) if data.has_unlabelled_rows else (False,):

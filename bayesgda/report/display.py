@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from bayesgda.backend.arrays import Array
+from bayesgda.core.specification import Specification
 from bayesgda.fitted.model import FittedModel
 from bayesgda.mle.estimate import Estimate
 from bayesgda.posterior.posterior import Posterior
@@ -25,7 +27,9 @@ def describe(estimator: object, model: FittedModel) -> Page:
     model = _outline(model)
     facts = _model_facts(model)
     if model.estimate is not None:
-        facts |= _estimate_facts(model.estimate, model.spec.n_parameters(model.schema.n_features))
+        facts |= _estimate_facts(model.estimate, model.spec)
+        if model.estimate.is_bounded is not None:
+            facts["Bounded"] = _describe_bounds(model, model.estimate.is_bounded)
     if model.posterior is not None:
         facts |= _posterior_facts(model.posterior)
         if model.spec.is_classifier:
@@ -105,16 +109,31 @@ def _model_facts(model: FittedModel) -> dict[str, str]:
     return facts
 
 
-def _estimate_facts(estimate: Estimate, n_parameters: int) -> dict[str, str]:
-    parameters = counted(n_parameters, "parameter")
+def _estimate_facts(estimate: Estimate, spec: Specification) -> dict[str, str]:
+    parameters = counted(spec.n_parameters(estimate.mixture.n_features), "parameter")
     facts = {"Log-likelihood": f"{estimate.log_likelihood:,.2f} with {parameters}"}
     if estimate.n_iter > 1 or not estimate.converged:
         outcome = "converged" if estimate.converged else "NOT converged"
         facts["Fit"] = f"{outcome} after {counted(estimate.n_iter, 'iteration')}"
+    if estimate.starts is not None and estimate.starts.n_made > 1 and spec.is_mixture:
+        n_made, n_reached = estimate.starts
+        facts["Starts"] = f"{n_reached} of {n_made} reached this maximum"
+        if not n_reached:
+            facts["Starts"] += "; it was found by moving a component"
     if estimate.shrinkage is not None:
         least, most = f"{estimate.shrinkage.min():.2f}", f"{estimate.shrinkage.max():.2f}"
         facts["Shrinkage"] = least if least == most else f"{least} to {most}"
     return facts
+
+
+def _describe_bounds(model: FittedModel, is_bounded: Array) -> str:
+    features, components = model.schema.feature_names, model.component_names
+    kind = _kind_of_group(model)
+    places = [f"{features[j]} in {kind} {components[k]}" for k, j in np.argwhere(is_bounded)]
+    listed = ", ".join(places[:MOST_COLUMNS])
+    if len(places) > MOST_COLUMNS:
+        listed += f" and {len(places) - MOST_COLUMNS} more"
+    return f"{listed} (tied, so the variance rests on the column's resolution)"
 
 
 def _posterior_facts(posterior: Posterior) -> dict[str, str]:
@@ -138,7 +157,10 @@ def _posterior_facts(posterior: Posterior) -> dict[str, str]:
 def _estimates(model: FittedModel) -> pd.DataFrame:
     import pandas as pd
 
-    spreads = np.sqrt(model.mixture.variances.min(0))
+    variances = model.mixture.variances
+    if model.estimate is not None and model.estimate.is_bounded is not None:
+        variances = np.where(model.estimate.is_bounded, variances.max(0), variances)
+    spreads = np.sqrt(variances.min(0))
     rows = [[f"{weight:#.3g}" for weight in model.group_weights]]
     for means, spread in zip(model.group_means.T, spreads, strict=True):
         rows.append([to_resolution(mean, spread) for mean in means.tolist()])

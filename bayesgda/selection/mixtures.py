@@ -15,7 +15,14 @@ from bayesgda.fitted.model import FittedModel
 from bayesgda.mle.leaderboard import CRITERIA
 from bayesgda.mle.mixture import by_falling_weight
 from bayesgda.mle.problem import SLOTS, Problem
-from bayesgda.selection.race import Candidate, Race
+from bayesgda.selection.cells import Candidate, Cells
+from bayesgda.selection.race import finish, race
+from bayesgda.selection.table import best_nested, complete
+
+# The columns of a candidate that has no fit, in their order.
+_EXCLUDED = dict.fromkeys((*CRITERIA, "log_likelihood", "n_parameters"), np.nan) | dict.fromkeys(
+    ("converged", "upper_bound", "bounded_variances"), False
+)
 
 
 class SearchResult(NamedTuple):
@@ -33,38 +40,58 @@ def search_mixtures(
     criterion: str,
     rng: np.random.Generator,
 ) -> SearchResult:
-    """Race every structure in `names` at every size."""
+    """Fit every structure in `names` at every size."""
     d, layout = training.rows.n_features, layout_for(names)
     require_memory("The covariances", max(sizes), *layout.shape(d))
     listed = [Candidate(structure, size) for size in sizes for structure in names]
     stand_in = {candidate: _stand_in(candidate, names) for candidate in listed}
-    problem = Problem(training.rows, layout, df=df, slots=SLOTS)
-    race = Race(problem, list(dict.fromkeys(stand_in.values())), criterion, rng)
-    ranking, board = race.run(), race.board
+    problem = Problem(training.rows, layout, df=df, slots=SLOTS, rng=rng)
+    cells = race(Cells(problem, list(dict.fromkeys(stand_in.values())), criterion, rng))
+    completed = complete(cells)
+    ranking, board = finish(cells), cells.board
     if not ranking:
         reasons = "; ".join(sorted(set(board.excluded.values())))
         raise DegenerateFitError(f"Every candidate was excluded: {reasons}.")
+    winner = ranking[0]
+    fitted = {each: _cell(cells, each, each in completed) for each in ranking}
+    for candidate in ranking[1:]:
+        is_bounded = fitted[candidate]["bounded_variances"]
+        if is_bounded and fitted[candidate][criterion] < fitted[winner][criterion]:
+            board.exclude(candidate, "it gains only from tied or rounded values")
+            del fitted[candidate]
 
     def record(candidate: Candidate) -> dict[str, Any]:
-        reason = board.excluded.get(stand_in[candidate])
-        run = None if reason else board.fits[stand_in[candidate]]
         return {
             "covariance_type": names[candidate.structure],
             "n_components": candidate.size,
-            **(dict.fromkeys(CRITERIA, np.nan) if run is None else race.criteria(run)),
-            "log_likelihood": np.nan if run is None else run.log_likelihood,
+            **_EXCLUDED,
             "n_parameters": candidate.structure.n_parameters(candidate.size, d, df),
-            "converged": run is not None and run.converged,
-            "excluded": reason,
+            **fitted.get(stand_in[candidate], {}),
+            "excluded": board.excluded.get(stand_in[candidate]),
         }
 
-    places = {candidate: place for place, candidate in enumerate(ranking)}
-    listed.sort(key=lambda candidate: places.get(stand_in[candidate], len(ranking)))
-    winner = ranking[0]
+    others = sorted(fitted.keys() - {winner}, key=lambda c: (fitted[c][criterion], listed.index(c)))
+    places = {candidate: place for place, candidate in enumerate([winner, *others])}
+    listed.sort(key=lambda candidate: places.get(stand_in[candidate], len(places)))
     spec = Specification(winner.structure, (winner.size,), df)
-    estimate = by_falling_weight([board.fits[winner]], spec, training.schema)
+    run = board.fits[winner]._replace(starts=cells.tallies[winner].count(board.fits[winner]))
+    estimate = by_falling_weight([run], spec, training.schema)
     best = FittedModel.of_estimate(training.schema, spec, estimate)
     return SearchResult(list(map(record, listed)), best)
+
+
+def _cell(cells: Cells, candidate: Candidate, was_completed: bool) -> dict[str, Any]:
+    """Describe a sound candidate. It can do no worse than a model within it."""
+    inner = None if cells.criterion == "icl" else best_nested(cells, candidate)
+    run = inner or cells.board.fits[candidate]
+    converged = inner is None and run.converged
+    return {
+        **cells.criteria(run, candidate=candidate),
+        "log_likelihood": run.log_likelihood,
+        "converged": converged,
+        "upper_bound": not (converged and was_completed),
+        "bounded_variances": bool(run.is_bounded.any()),
+    }
 
 
 def _stand_in(candidate: Candidate, listed: Iterable[Structure]) -> Candidate:

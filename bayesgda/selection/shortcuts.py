@@ -29,8 +29,9 @@ from bayesgda.data.chunk import Chunk
 from bayesgda.data.dataset import Dataset
 from bayesgda.mle.labelled import SINGULAR, maximise, maximise_nearby
 from bayesgda.mle.mixture import moments_implied
+from bayesgda.mle.plans import RunPlan
 from bayesgda.mle.problem import Problem
-from bayesgda.mle.runs import RunPlan, make_runs
+from bayesgda.mle.runs import make_runs
 from bayesgda.mle.shrinkage import shrunk
 from bayesgda.priors.conjugate import Conjugate
 from bayesgda.priors.left_out import leave_out

@@ -23,7 +23,8 @@ from bayesgda.data.dataset import Dataset, class_totals
 from bayesgda.mle.labelled import SINGULAR, find_deficiency, maximise
 from bayesgda.mle.leaderboard import BIC_DECIMALS, Leaderboard, penalised
 from bayesgda.mle.problem import Problem
-from bayesgda.selection.race import Candidate, Race
+from bayesgda.selection.cells import Candidate, Cells
+from bayesgda.selection.race import finish, race
 
 Columns = frozenset[int]
 
@@ -80,11 +81,11 @@ def best_clustering(codes: list[str], sizes: list[int], seed: int, rows: Chunk) 
     data = Dataset(rows.X, weights=rows.weights)
     problem = Problem(data, layout_for(names), slots=(max(sizes),))
     candidates = [Candidate(structure, size) for size in sizes for structure in names]
-    race = Race(problem, candidates, "bic", np.random.default_rng(seed))
-    ranking = race.run()
+    cells = race(Cells(problem, candidates, "bic", np.random.default_rng(seed)))
+    ranking = finish(cells)
     if not ranking:
         return Best(np.inf)
-    return Best(race.board.scores[ranking[0]], names[ranking[0].structure], ranking[0].size)
+    return Best(cells.board.scores[ranking[0]], names[ranking[0].structure], ranking[0].size)
 
 
 def _first_codes(codes: list[str], n_features: int) -> dict[Structure, str]:

@@ -1,0 +1,143 @@
+"""Components that are tied in a column: when they are clusters, and what their likelihood is worth.
+
+A run that ties would collapse is made again with its variances bounded by the columns' resolution.
+A density so narrow says more about how the numbers were recorded than about the groups, so such a
+run is charged for it before it is compared with others.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float
+from scipy.special import chdtrc
+
+from bayesgda.backend.arrays import Array, diagonal, namespace
+from bayesgda.core.covariance import Covariance
+from bayesgda.core.mixture import Mixture
+from bayesgda.core.moments import Moments
+from bayesgda.core.scatter import Scatter
+from bayesgda.data.chunk import Chunk
+from bayesgda.mle.collapse import Floors
+from bayesgda.mle.labelled import SINGULAR
+
+_STRAYS = 0.1  # of a component's distinct rows: the most that the others may be able to explain
+
+
+class Bound(NamedTuple):
+    """What the M-step adds to each component's variances. All zeros add nothing.
+
+    Attributes
+    ----------
+    least
+        A smaller variance is raised to this.
+    ridge
+        Added where columns vary within a component, but are tied to one another.
+    """
+
+    least: Float[Array, "*batch d"]
+    ridge: Float[Array, "*batch K d"]
+
+    @classmethod
+    def of(cls, steps: Float[Array, " d"], n_components: int) -> Bound:
+        """Bound each variance by that of rounding error, ``h^2 / 12``."""
+        return cls(steps**2 / 12, np.zeros((n_components, len(steps))))
+
+    def shortfall(self, moments: Moments) -> Float[Array, "K d"]:
+        """Return what is added to the sums of squares."""
+        counts = moments.counts[:, None]
+        return namespace(counts).maximum(counts * self.least - moments.squares, counts * self.ridge)
+
+    def apply(self, moments: Moments) -> Moments:
+        """Return the moments that the M-step sees."""
+        return moments._replace(scatters=moments.scatters.plus_diagonal(self.shortfall(moments)))
+
+    def with_planes(self, moments: Moments, floors: Floors) -> Bound:
+        """Extend the bound to any columns that are collinear within a component."""
+        if moments.layout.is_diagonal:
+            return self
+        samples = self.apply(moments).scatters.over(moments.counts)
+        correlations = samples.in_units(samples.diagonal**-0.5).matrices
+        inflation = diagonal(np.linalg.inv(correlations + SINGULAR * np.eye(len(self.least))))
+        is_collinear = samples.diagonal < floors.conditional * np.abs(inflation)
+        return self._replace(ridge=np.where(is_collinear, self.least, self.ridge))
+
+
+class Recording(NamedTuple):
+    """How a table's numbers were written down.
+
+    Attributes
+    ----------
+    steps
+        The smallest step between each column's values.
+    ends
+        Each column's least and greatest value, where a floor or a ceiling would gather rows.
+    unit
+        The weight of one row. It is above 1 only if every row is repeated.
+    covariance
+        Of one Gaussian for all the rows of a class.
+    """
+
+    steps: Float[Array, " d"]
+    ends: Float[Array, "2 d"]
+    unit: float
+    covariance: Scatter
+
+    @classmethod
+    def of(cls, rows: Chunk, steps: Float[Array, " d"], groups: Moments) -> Recording:
+        """Describe distinct rows."""
+        ends = rows._replace(labels=None).extremes(1)[:, 0]
+        covariance = groups.scatters.pooled().over(groups.counts.sum(keepdims=True))
+        covariance = covariance.plus_diagonal(SINGULAR * (covariance.diagonal + steps**2))
+        return cls(steps, ends, max(float(rows.counts.min()), 1.0), covariance)
+
+    def is_at_an_end(self, means: Float[Array, "K d"]) -> Bool[Array, "K d"]:
+        """Mark the means that round to a column's least or greatest value."""
+        return (np.abs(means[:, None] - self.ends) < self.steps / 2).any(1)
+
+
+def stands_apart(
+    mixture: Mixture, moments: Moments, n_distinct: Float[Array, " K"], unit: float
+) -> Bool[Array, " K"]:
+    """Mark the components whose rows the others would hardly ever give.
+
+    A heap of rounded values and a repeated row lie within another component, and so do not.
+    """
+    K, d = mixture.means.shape
+    samples = moments.scatters.over(moments.counts)
+    # The mean squared distance from component j of the rows of component k.
+    distances = mixture.density().distances(moments.means.T)
+    distances = distances + mixture.sigma.one_each().precision().traces_with(samples)
+    strays = moments.counts / unit @ (chdtrc(d, distances.clip(0)) * (1 - np.eye(K)))
+    return strays < _STRAYS * np.maximum(n_distinct, 1)
+
+
+def rounding_charge(
+    mixture: Mixture,
+    moments: Moments,
+    is_bounded: Bool[Array, "K d"],
+    is_censored: Bool[Array, " K"],
+    recording: Recording,
+) -> float:
+    """Return the log-likelihood that bounded variances owe only to how values were recorded.
+
+    It is what is lost when each tied value is spread over its cell, less what one Gaussian would
+    lose. The spread is ``h^2 / 2 pi``, at which a density's peak equals the cell's probability. The
+    cell of a component that `is_censored`, which only a floor or a ceiling sets apart, is as wide
+    as a component usually is. The charge is negative where the bound costs more than ties gain.
+    """
+    squared_steps = recording.steps**2
+    widths = np.where(
+        is_censored[:, None], np.maximum(squared_steps, moments.within()), squared_steps
+    )
+    spread = is_bounded * widths / (2 * math.pi)
+    sigma, samples = mixture.sigma.one_each(), moments.scatters.over(moments.counts)
+    widened = Covariance.of(sigma.scatter().plus_diagonal(spread))
+    before = sigma.log_determinants + sigma.relative_trace(samples)
+    after = widened.log_determinants + widened.relative_trace(samples.plus_diagonal(spread))
+    whole = recording.covariance
+    usual = Covariance.of(whole + whole.of_diagonal(spread)).log_determinants
+    usual = usual - Covariance.of(whole).log_determinants
+    return float(moments.counts @ (after - before - usual) / 2)
