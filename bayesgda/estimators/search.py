@@ -51,7 +51,11 @@ class ModelSearch(Estimator):
             return None
         page = describe(self, self.best_estimator_.held())
         chosen = f"{self.best_estimator_!r}, of {len(self.results_)} candidates"
-        return page._replace(facts={"Chosen": chosen} | page.facts)
+        return page._replace(facts={"Chosen": chosen} | self._search_facts() | page.facts)
+
+    def _search_facts(self) -> dict[str, str]:
+        """Return what the display should add about the choice."""
+        return {}
 
     def __getattr__(self, name: str) -> Any:
         if name == "_best":  # its NotFittedError is an AttributeError, which Python sends here

@@ -43,7 +43,7 @@ class Run(NamedTuple):
     bound : optional
         On the variances, once ties have called for one.
     charge
-        The part of the log-likelihood that bounded variances owe only to rounding.
+        The part of the log-likelihood that is owed only to rounding.
     starts : optional
         Of the search that this run won.
     """

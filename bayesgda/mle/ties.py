@@ -1,13 +1,10 @@
-"""Components that are tied in a column: when they are clusters, and what their likelihood is worth.
+"""Components that are tied in a column: how their variances are bounded, and when they are real.
 
-A run that ties would collapse is made again with its variances bounded by the columns' resolution.
-A density so narrow says more about how the numbers were recorded than about the groups, so such a
-run is charged for it before it is compared with others.
+A run that ties would collapse is made again, with its variances bounded by the columns' resolution.
 """
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +12,6 @@ from jaxtyping import Bool, Float
 from scipy.special import chdtrc
 
 from bayesgda.backend.arrays import Array, diagonal, namespace
-from bayesgda.core.covariance import Covariance
 from bayesgda.core.mixture import Mixture
 from bayesgda.core.moments import Moments
 from bayesgda.core.scatter import Scatter
@@ -112,32 +108,3 @@ def stands_apart(
     distances = distances + mixture.sigma.one_each().precision().traces_with(samples)
     strays = moments.counts / unit @ (chdtrc(d, distances.clip(0)) * (1 - np.eye(K)))
     return strays < _STRAYS * np.maximum(n_distinct, 1)
-
-
-def rounding_charge(
-    mixture: Mixture,
-    moments: Moments,
-    is_bounded: Bool[Array, "K d"],
-    is_censored: Bool[Array, " K"],
-    recording: Recording,
-) -> float:
-    """Return the log-likelihood that bounded variances owe only to how values were recorded.
-
-    It is what is lost when each tied value is spread over its cell, less what one Gaussian would
-    lose. The spread is ``h^2 / 2 pi``, at which a density's peak equals the cell's probability. The
-    cell of a component that `is_censored`, which only a floor or a ceiling sets apart, is as wide
-    as a component usually is. The charge is negative where the bound costs more than ties gain.
-    """
-    squared_steps = recording.steps**2
-    widths = np.where(
-        is_censored[:, None], np.maximum(squared_steps, moments.within()), squared_steps
-    )
-    spread = is_bounded * widths / (2 * math.pi)
-    sigma, samples = mixture.sigma.one_each(), moments.scatters.over(moments.counts)
-    widened = Covariance.of(sigma.scatter().plus_diagonal(spread))
-    before = sigma.log_determinants + sigma.relative_trace(samples)
-    after = widened.log_determinants + widened.relative_trace(samples.plus_diagonal(spread))
-    whole = recording.covariance
-    usual = Covariance.of(whole + whole.of_diagonal(spread)).log_determinants
-    usual = usual - Covariance.of(whole).log_determinants
-    return float(moments.counts @ (after - before - usual) / 2)

@@ -10,11 +10,12 @@ from bayesgda.mle.collapse import ON_TIES, explain_collapse, find_flaw
 from bayesgda.mle.enough_rows import RowsNeeded, falls_short
 from bayesgda.mle.plans import Run
 from bayesgda.mle.problem import Problem
-from bayesgda.mle.ties import Bound, rounding_charge, stands_apart
+from bayesgda.mle.rounding import lattice_charge, tie_charge
+from bayesgda.mle.ties import Bound, stands_apart
 
 
 def judged(problem: Problem, run: Run) -> Run:
-    """Find the gravest flaw in a run, and what any bound on it is worth."""
+    """Find the gravest flaw in a run, and what it owes to rounding."""
     collapse = None if run.flaw is None else explain_collapse(run.moments, problem.floors)
     if not np.isfinite(run.log_likelihood):
         return run._replace(flaw=collapse)
@@ -28,7 +29,11 @@ def judged(problem: Problem, run: Run) -> Run:
     if problem.shrinkage is not None:  # which gives a covariance to any component with a row
         support = support + needed.to_estimate * (support.round() > 0)
     found = find_flaw(run.structure, run.mixture, support, problem.floors, is_bounded)
-    return run._replace(flaw=found if found and found.fatal else collapse or found)
+    flaw = found if found and found.fatal else collapse or found
+    if flaw is not None and flaw.fatal:
+        return run._replace(flaw=flaw)
+    charge = lattice_charge(run.mixture, run.moments.counts, run.is_bounded, problem.recording)
+    return run._replace(flaw=flaw, charge=run.charge + charge)
 
 
 def bound_for(problem: Problem, run: Run) -> Bound | None:
@@ -74,5 +79,5 @@ def _weighing_ties(problem: Problem, run: Run, needed: RowsNeeded) -> Run:
     support = np.where(has_repeats & is_cluster, _n_rows(problem, run), run.support)
     for k, j in np.argwhere(is_bounded & ~is_cluster[:, None]):
         return run._replace(flaw=ON_TIES._replace(component=int(k), column=int(j)))
-    charge = rounding_charge(mixture, moments, is_bounded, is_censored, recording)
+    charge = tie_charge(mixture, moments, is_bounded, is_censored, recording)
     return run._replace(support=support, charge=charge)

@@ -35,6 +35,10 @@ class Candidate(NamedTuple):
         """Return the model of a run."""
         return cls(run.structure, run.mixture.n_components)
 
+    def is_within(self, other: Candidate) -> bool:
+        """Whether every mixture of this kind is also one of the other's."""
+        return self.size <= other.size and self.structure.is_within(other.structure)
+
     def rows_needed(self, n_features: int) -> int:
         """Return the distinct rows that each of its components needs in order to win."""
         needed = RowsNeeded.of(self.structure, n_features)

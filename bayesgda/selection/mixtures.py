@@ -19,6 +19,7 @@ from bayesgda.selection.cells import Candidate, Cells
 from bayesgda.selection.race import finish, race
 from bayesgda.selection.table import best_nested, complete
 
+_SLIGHT = 0.5  # a difference in log-likelihood that changes a criterion by 1
 # The columns of a candidate that has no fit, in their order.
 _EXCLUDED = dict.fromkeys((*CRITERIA, "log_likelihood", "n_parameters"), np.nan) | dict.fromkeys(
     ("converged", "upper_bound", "bounded_variances"), False
@@ -38,6 +39,7 @@ def search_mixtures(
     sizes: list[int],
     df: float | str | None,
     criterion: str,
+    complete_table: bool,
     rng: np.random.Generator,
 ) -> SearchResult:
     """Fit every structure in `names` at every size."""
@@ -47,18 +49,16 @@ def search_mixtures(
     stand_in = {candidate: _stand_in(candidate, names) for candidate in listed}
     problem = Problem(training.rows, layout, df=df, slots=SLOTS, rng=rng)
     cells = race(Cells(problem, list(dict.fromkeys(stand_in.values())), criterion, rng))
-    completed = complete(cells)
+    completed = complete(cells, leaders_only=not complete_table)
     ranking, board = finish(cells), cells.board
     if not ranking:
         reasons = "; ".join(sorted(set(board.excluded.values())))
         raise DegenerateFitError(f"Every candidate was excluded: {reasons}.")
     winner = ranking[0]
     fitted = {each: _cell(cells, each, each in completed) for each in ranking}
-    for candidate in ranking[1:]:
-        is_bounded = fitted[candidate]["bounded_variances"]
-        if is_bounded and fitted[candidate][criterion] < fitted[winner][criterion]:
-            board.exclude(candidate, "it gains only from tied or rounded values")
-            del fitted[candidate]
+    for candidate in _misleading(cells, fitted, winner):
+        board.exclude(candidate, "it gains only from tied or rounded values")
+        del fitted[candidate]
 
     def record(candidate: Candidate) -> dict[str, Any]:
         return {
@@ -85,13 +85,30 @@ def _cell(cells: Cells, candidate: Candidate, was_completed: bool) -> dict[str, 
     inner = None if cells.criterion == "icl" else best_nested(cells, candidate)
     run = inner or cells.board.fits[candidate]
     converged = inner is None and run.converged
+    is_settled = converged and (
+        candidate.size == 1 or (was_completed and cells.tallies[candidate].count(run).n_reached > 1)
+    )
     return {
         **cells.criteria(run, candidate=candidate),
         "log_likelihood": run.log_likelihood,
         "converged": converged,
-        "upper_bound": not (converged and was_completed),
+        "upper_bound": not is_settled,
         "bounded_variances": bool(run.is_bounded.any()),
     }
+
+
+def _misleading(
+    cells: Cells, fitted: dict[Candidate, dict[str, Any]], winner: Candidate
+) -> list[Candidate]:
+    """List fits that seem to beat the winner, or a wider model, only before their charge."""
+    misleading, criterion = [], cells.criterion
+    for candidate, cell in fitted.items():
+        if cells.board.fits[candidate].charge > 0 and candidate != winner:
+            wider = [fitted[each] for each in fitted if candidate.is_within(each)]
+            excess = max(cell["log_likelihood"] - each["log_likelihood"] for each in wider)
+            if cell[criterion] < fitted[winner][criterion] or excess > _SLIGHT:
+                misleading.append(candidate)
+    return misleading
 
 
 def _stand_in(candidate: Candidate, listed: Iterable[Structure]) -> Candidate:

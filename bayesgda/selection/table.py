@@ -14,7 +14,7 @@ import numpy as np
 from bayesgda.backend.progress import progress_bar
 from bayesgda.core.m_step import Frame
 from bayesgda.mle.multistart import N_INIT, N_INVARIANT, SHORT
-from bayesgda.mle.plans import Effort, Run, RunPlan, distinct_runs, is_same
+from bayesgda.mle.plans import TOL, Effort, Run, RunPlan, distinct_runs, is_same
 from bayesgda.mle.starts import Partition, merges
 from bayesgda.selection.cells import Candidate, Cells
 from bayesgda.selection.race import N_FINISHED
@@ -24,12 +24,17 @@ _N_FINALISTS = 3  # of a cell's short runs, in each sweep
 _MOST_SWEEPS = 4
 _N_RIVALS, _N_SPLITS, _N_MERGES = 4, 3, 3
 _WORTH_SHARING = 0.5  # a gain in log-likelihood that may come from another partition
-_MOST_WORK = 1e9  # multiplications in one pass over every completed cell
+_MOST_WORK = (
+    2e8  # multiplications in one pass over every completed cell: about half a minute in all
+)
+_M_STEP = 10  # its cost, in units of d^3
 
 
-def complete(cells: Cells) -> set[Candidate]:
+def complete(cells: Cells, leaders_only: bool) -> set[Candidate]:
     """Search for the maxima of as many cells as is affordable, best first; return those cells."""
-    todo = _affordable(cells)
+    ranked = sorted(cells.live, key=cells.board.cost)
+    n_cells = 0 if leaders_only or cells.problem.is_large else _n_affordable(cells, ranked)
+    todo = ranked[: max(n_cells, N_FINISHED)]
     cells.trials.forget()  # the race gave up on many starts early
     with progress_bar(2 + _MOST_SWEEPS, "Searching", "round") as bar:
         cells.carry_on([each for each in todo if each in cells.board.scores], _NEARLY)
@@ -52,32 +57,24 @@ def complete(cells: Cells) -> set[Candidate]:
 
 def best_nested(cells: Cells, outer: Candidate) -> Run | None:
     """Return the best sound run of a model within `outer`, if it beats that of `outer` itself."""
-    fits = cells.board.fits
-    inner = [
-        fits[candidate]
-        for candidate in cells.board.scores
-        if candidate.size <= outer.size and candidate.structure.is_within(outer.structure)
-    ]
-    best = max(inner, key=lambda run: run.secure, default=None)
-    if outer not in cells.board.scores or best is None:
+    if outer not in cells.board.scores:
         return None
-    return best if best.secure > fits[outer].secure and not _is_tie(best, fits[outer]) else None
-
-
-def _is_tie(one: Run, other: Run) -> bool:
-    return abs(one.secure - other.secure) < Effort().tol * one.moments.counts.sum()
-
-
-def _affordable(cells: Cells) -> list[Candidate]:
-    """Return the leaders, and as many after them as `_MOST_WORK` allows."""
-    if cells.problem.is_large:
-        return sorted(cells.live, key=cells.board.cost)[:N_FINISHED]
-    (n, d), ranked = cells.problem.sample.X.shape, sorted(cells.live, key=cells.board.cost)
-    work = [
-        each.size * (n * d if each.structure.is_diagonal else (n + 10 * d) * d**2)
-        for each in ranked
+    fits = cells.board.fits
+    to_pass = fits[outer].secure + TOL * fits[outer].moments.counts.sum()
+    better = [
+        fits[each]
+        for each in cells.board.scores
+        if each.is_within(outer) and fits[each].secure > to_pass
     ]
-    return ranked[: max(int(np.searchsorted(np.cumsum(work), _MOST_WORK)), N_FINISHED)]
+    return max(better, key=lambda run: run.secure, default=None)
+
+
+def _n_affordable(cells: Cells, ranked: list[Candidate]) -> int:
+    """Count the candidates that `_MOST_WORK` allows."""
+    (n, d), work = cells.problem.sample.X.shape, []
+    for structure, size in ranked:
+        work.append(size * (n * d if structure.is_diagonal else (n + _M_STEP * d) * d**2))
+    return int(np.searchsorted(np.cumsum(work), _MOST_WORK))
 
 
 def _contest(cells: Cells, partitions: dict[Candidate, list[Partition]]) -> set[Candidate]:
@@ -124,11 +121,13 @@ def _restore_nesting(cells: Cells, todo: list[Candidate]) -> None:
         for candidate in todo:
             inner = best_nested(cells, candidate)
             if inner is not None and Candidate.of(inner).size == candidate.size:
-                plans.append(_from_inner(cells, candidate, inner))
+                plans.append(_from_inner(candidate, inner))
+        if not plans:
+            return
         cells.offer(cells.make(plans))
 
 
-def _from_inner(cells: Cells, candidate: Candidate, inner: Run) -> RunPlan:
+def _from_inner(candidate: Candidate, inner: Run) -> RunPlan:
     """Plan a run whose first M-step gives back the parameters of a simpler structure."""
     structure, mixture = candidate.structure, inner.mixture
     plan = inner.on_all_rows(Effort())

@@ -33,6 +33,7 @@ from bayesgda.report.plot.style import (
 )
 
 _DASHES = "-", "--", "-.", ":"
+_BOUND: Any = {"marker": "1", "s": 45, "linewidths": 1}
 _MOST_STEPS = 2000  # of a curve, which is more than a figure has pixels
 
 
@@ -150,7 +151,8 @@ def bic_curves(search: Any, *, criterion: str | None = None, ax: Axes | None = N
     """Plot each covariance structure's criterion against the number of components.
 
     A colour stands for a shape and orientation; its curve is dashed if the volumes are equal.
-    Excluded candidates leave gaps, and the best is ringed.
+    Excluded candidates leave gaps, and the best is ringed. A criterion that is only an upper bound
+    has a thin three-pointed marker.
 
     Parameters
     ----------
@@ -169,20 +171,29 @@ def bic_curves(search: Any, *, criterion: str | None = None, ax: Axes | None = N
         raise TypeError("bic_curves takes a fitted GMMSearch, or its results_.")
     criterion = require_choice(criterion or "bic", "criterion", CRITERIA)
     table = search.pivot(index="n_components", columns="covariance_type", values=criterion)
+    marked = search.assign(upper_bound=search.get("upper_bound", False))
+    bounds = marked.pivot(index="n_components", columns="covariance_type", values="upper_bound")
+    bounds = bounds.eq(True)
     panel, codes = Panel(ax), [code for code in (*CODES, "E", "V") if code in table]
     families = list(dict.fromkeys(code[1:] for code in codes))
     for code in codes:
         k, is_equal = families.index(code[1:]), code[0] == "E"
+        colour, is_bound = colours(len(families))[k], bounds[code].to_numpy()
         (line,) = panel.ax.plot(
             table[code],
-            color=colours(len(families))[k],
+            markevery=~is_bound,
+            color=colour,
             linestyle="--" if is_equal else "-",
             linewidth=1,
             marker=marker(k),
             markersize=4.5,
             markerfacecolor="white" if is_equal else None,
         )
+        panel.ax.scatter(table.index[is_bound], table[code][is_bound], color=colour, **_BOUND)
         panel.entries.append((line, code))
+    if bounds.any(axis=None):
+        key = line_key(color=GREY, marker=_BOUND["marker"], markersize=7, linestyle="")
+        panel.entries.append((key, "Upper bound"))
     size, code = table.stack().dropna().idxmin()
     ring: Any = {
         "color": INK,
