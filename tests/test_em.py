@@ -44,7 +44,7 @@ def test_plain_steps_equal_scikit_learn(n, kind):
     X, _ = two(n, 2, gap=2)
     start = bg.Mixture([0.4, 0.6], [[-1, 1], [1, 0]], [np.eye(2)] * 2)
     ours = bg.GMM(2, covariance_type=kind, init=start, tol=0, max_iter=8).fit(X)
-    theirs = GaussianMixture(2, covariance_type=kind, reg_covar=0, tol=0, max_iter=7)
+    theirs = GaussianMixture(2, covariance_type=kind, reg_covar=0, tol=0, max_iter=8)
     precisions = np.ones((2, 2)) if kind == "diag" else start.covariances
     theirs.set_params(
         weights_init=start.weights, means_init=start.means, precisions_init=precisions
@@ -52,6 +52,16 @@ def test_plain_steps_equal_scikit_learn(n, kind):
     with pytest.warns(ConvergenceWarning):
         theirs.fit(X)
     assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-9)
+
+
+def test_one_step_from_a_mixture_is_one_step_however_narrow_it_is():
+    x = np.array([1000, 1100, 1250, 1300, 6000, 6400, 7100, 8000.0])
+    start = bg.Mixture([0.5, 0.5], [1000, 8000], [1, 1])
+    for options in {}, {"max_iter": 1, "tol": 0}:
+        fit = bg.GMM(2, init=start, **options).fit(x[:, None])
+        assert_allclose(fit.means_[:, 0], [1162.5, 6875])
+        assert_allclose(fit.covariances_.ravel(), [x[:4].var(), x[4:].var()])
+    assert fit.n_iter_ == 1
 
 
 @pytest.mark.parametrize(

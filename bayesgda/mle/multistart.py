@@ -21,6 +21,7 @@ from bayesgda.mle.trials import Trials
 
 RIVAL_MARGIN = 5.0  # a maximum within this log-likelihood of the best is a rival: odds of 150 to 1
 SHORT = Effort(max_iter=20, tol=1e-4)  # enough to tell which maximum a start is heading for
+_TRIAL = Effort(max_iter=2, tol=0)  # on all rows, which shows what only fitted a sample
 _SAMPLE_TOL = 1e-6  # on a sample, whose maximum is only a start for the whole
 N_INIT = 10
 N_INVARIANT = 4  # further starts: Ward's method, k-means where kurtosis is least, k-means twice
@@ -151,16 +152,22 @@ class MultiStart:
         if not has_parameters or (rare := RareRows.find(self.problem, best.mixture)) is None:
             return []
         wider = replace(self, problem=rare.problem)
-        runs = wider._finish(wider._begin(rare.starts(self.n_components, self.rng))[:_N_FINALISTS])
-        if not any(run.flaw is None for run in runs):
-            return []
-        rival = wider._merge_and_split(sorted(runs, key=Run.rank))[0]
+        runs = wider._begin(rare.starts(self.n_components, self.rng))
         (best,) = wider._finish([best._replace(n_iter=0)])
-        # A spare component gains about this much by fitting the sample's noise, and no more in all.
-        noise = self.structure.n_parameters(1, self.problem.data.n_features) + RIVAL_MARGIN
-        if best.flaw is None and (is_same(rival, best) or rival.merit < best.merit - noise):
+        runs = sorted((run for run in runs if run.flaw is None), key=Run.rank)
+        if not runs:
             return []
-        return [rival._replace(starts=Starts(len(self._tally.starts), 0))]
+        # A spare component can gain this much from the sample's noise, so all rows must decide.
+        noise = self.structure.n_parameters(1, self.problem.data.n_features) + RIVAL_MARGIN
+        moved = wider._merge_and_split(wider._finish(runs[:1]))[0]
+        sound = distinct_runs([run for run in (best, *runs, moved) if run.flaw is None])
+        least = max(run.merit for run in sound) - noise
+        close = [run for run in sound if run.merit > least]
+        if len(close) > 1:
+            trials = make_runs(self.problem, [run.on_all_rows(_TRIAL) for run in close])
+            close = [close[min(range(len(close)), key=lambda i: trials[i].rank())]]
+        starts = Starts(len(self._tally.starts), n_reached=0)
+        return [run._replace(starts=starts) for run in close if run is not best]
 
     def _on_all_rows(self, rare: list[Run], finished: list[Run]) -> list[Run]:
         """Carry on from any `rare` run, then from the sample's best maximum that stays sound."""

@@ -15,6 +15,7 @@ from bayesgda.backend.arrays import Array, diagonal, namespace
 from bayesgda.core.mixture import Mixture
 from bayesgda.core.moments import Moments
 from bayesgda.core.scatter import Scatter
+from bayesgda.core.scoring import score_rows
 from bayesgda.data.chunk import Chunk
 from bayesgda.mle.collapse import Floors
 from bayesgda.mle.labelled import SINGULAR
@@ -95,16 +96,19 @@ class Recording(NamedTuple):
 
 
 def stands_apart(
-    mixture: Mixture, moments: Moments, n_distinct: Float[Array, " K"], unit: float
+    mixture: Mixture, rows: Chunk, n_rows: Float[Array, " K"], n_distinct: Float[Array, " K"]
 ) -> Bool[Array, " K"]:
-    """Mark the components whose rows the others would hardly ever give.
+    """Mark the components whose median row lies where the others would hardly put any.
 
-    A heap of rounded values and a repeated row lie within another component, and so do not.
+    A heap of rounded values and a repeated row lie within other components, and so do not.
     """
-    K, d = mixture.means.shape
-    samples = moments.scatters.over(moments.counts)
-    # The mean squared distance from component j of the rows of component k.
-    distances = mixture.density().distances(moments.means.T)
-    distances = distances + mixture.sigma.one_each().precision().traces_with(samples)
-    strays = moments.counts / unit @ (chdtrc(d, distances.clip(0)) * (1 - np.eye(K)))
-    return strays < _STRAYS * np.maximum(n_distinct, 1)
+    scores = score_rows(mixture.density(), rows.X)
+    owners = scores.log_joint.argmax(0)
+    as_far_out = n_rows[:, None] * chdtrc(
+        np.maximum(scores.n_observed, 1), scores.distances.clip(0)
+    )
+    strays = as_far_out.sum(0) - as_far_out[owners, np.arange(len(owners))]
+    is_clear = strays < _STRAYS * np.maximum(n_distinct, 1)[owners]
+    K = mixture.n_components
+    n_clear, n_owned = (np.bincount(owners, w, K) for w in (is_clear * rows.counts, rows.counts))
+    return n_clear >= n_owned / 2  # as is one too rare for a sample to show

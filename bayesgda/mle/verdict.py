@@ -70,7 +70,7 @@ def _weighing_ties(problem: Problem, run: Run, needed: RowsNeeded) -> Run:
     """Accept ties and copies where they stand apart, or gather at a floor or a ceiling."""
     mixture, moments, recording = run.mixture, run.moments, problem.recording
     is_bounded, has_repeats = run.is_bounded, _has_repeats(problem, run, needed)
-    is_apart = stands_apart(mixture, moments, run.support, recording.unit)
+    is_apart = stands_apart(mixture, problem.sample, _n_rows(problem, run), run.support)
     is_apart |= ~problem.is_latent(mixture.n_components)  # its label sets it apart
     is_tied = is_bounded | has_repeats[:, None]
     is_at_an_end = (recording.is_at_an_end(moments.means) | ~is_tied).all(1)
