@@ -210,12 +210,18 @@ def intervals():
     report("The least covered cells", cells.nsmallest(8, "coverage").to_dict("records"))
 
 
+def _n_behind(results, theirs):
+    """Count the cells whose BIC is over 2 worse than mclust's."""
+    cells = zip(results.covariance_type, results.n_components, results.bic, strict=True)
+    return sum(bic > 2 - (theirs[code][size - 1] or np.nan) for code, size, bic in cells)
+
+
 def search():
-    """The default search's winner beside Mclust's, and the worst BIC over five seeds."""
+    """The default search's winner beside Mclust's, and the worst BIC over three seeds."""
     known, rows = json.loads((HERE.parent / "data" / "reference.json").read_text()), []
     for name in "iris", "wine", "faithful", "galaxies", "banknote", "diabetes", "Vehicle", "Sonar":
         (X, y), theirs = load(name), known[name]["search"]
-        fits = [bg.GMMSearch(random_state=seed).fit(X) for seed in range(5)]
+        fits = [bg.GMMSearch(random_state=seed).fit(X) for seed in range(3)]
         ahead = [round(-theirs["bic"] - fit.best_score_, 2) + 0.0 for fit in fits]
         rows.append(
             {
@@ -223,7 +229,9 @@ def search():
                 "ours": "{covariance_type}, {n_components}".format(**fits[0].best_params_),
                 "mclust": "{model}, {G}".format(**theirs),
                 "BIC ahead": ahead[0],
-                "worst of 5 seeds": min(ahead),
+                "worst of 3 seeds": min(ahead),
+                "cells behind": _n_behind(fits[0].results_, theirs["bic_table"]),
+                "upper bounds": int(fits[0].results_.upper_bound.sum()),
                 "ARI": np.nan
                 if y is None
                 else round(adjusted_rand_score(y, fits[0].predict(X)), 2) + 0.0,

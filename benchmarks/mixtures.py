@@ -89,7 +89,7 @@ def em_iteration():
             )
             agreement = (
                 em_steps(X, start, kind, 3).score(X),
-                _scikit_learn(X, start, kind, 2).score(X),
+                _scikit_learn(X, start, kind, 3).score(X),
             )
             np.testing.assert_allclose(*agreement, rtol=1e-8)
             peers = {
@@ -153,15 +153,19 @@ def search():
     for name in "iris", "wine", "faithful", "galaxies", "banknote", "diabetes", "Vehicle", "Sonar":
         X, ours = load(name)[0], bg.GMMSearch(random_state=0)
         own, (theirs, bic) = seconds(partial(ours.fit, X)), in_r("search", X)[0]
+        quick = bg.GMMSearch(complete_table=False, random_state=0)
+        once = seconds(partial(quick.fit, X))
         rows.append(
             {
                 "data": name,
                 "seconds": own,
                 "vs Mclust": theirs / own,
                 "BIC ahead": round(bic - ours.best_score_, 2),
+                "leaders only: vs": theirs / once,
+                "leaders only: ahead": round(bic - quick.best_score_, 2),
             }
         )
-    report("GMMSearch, warm", rows, ["vs Mclust"])
+    report("GMMSearch, warm", rows, ["vs Mclust", "leaders only: vs"])
 
 
 def _effective_draws(values):

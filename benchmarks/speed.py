@@ -88,8 +88,8 @@ def memory():
         "QDA fit": ("bg.QDA().fit(X, y)", "QDA().fit(X, y)"),
         "QDA predict_proba": ("fit.predict_proba(X)", "peer.predict_proba(X)"),
         "BayesianQDA fit": ("bg.BayesianQDA().fit(X, y)", None),
-        "GMM, 5 iterations": (
-            "bg.GMM(4, init=fit.mixture_, tol=0, max_iter=5).fit(X)",
+        "GMM, 5 passes": (
+            "bg.GMM(4, init=fit.mixture_, tol=0, max_iter=4).fit(X)",
             "GaussianMixture(4, init_params='random_from_data', tol=0, max_iter=4).fit(X)",
         ),
     }

@@ -20,9 +20,10 @@ from bayesgda.mle.starts import METHODS
 class GMM(Clusterer, MaximumLikelihood):
     """A Gaussian mixture, ``p(x) = sum_k pi_k N(x | mu_k, Sigma_k)``, fitted by EM.
 
-    Nothing is added to the covariances. A run in which a component collapses on to a few rows, or
-    on to tied or rounded values, is discarded. Components are numbered by falling weight, unless
-    `init` numbers them.
+    Nothing is added to the covariances, unless a cluster is tied in a column. Its variance there
+    is then that of rounding error, and the summary says so. A run that collapses on to a few rows,
+    or on to a heap of values within another component, is discarded. Components are numbered by
+    falling weight, unless `init` numbers them.
 
     Parameters
     ----------
@@ -36,7 +37,7 @@ class GMM(Clusterer, MaximumLikelihood):
         "hierarchical", "kmeans", "divisive", "quantiles" or "random", or "auto" for all in turn.
         A label for each row, or a mixture, gives a single start.
     max_iter : int, default 5000
-        The most passes over the data in one run.
+        The most steps in one run, each of which is a pass over the data.
     tol : float, default 1e-8
         Stop when the log-likelihood per row has about this much left to gain. With 0, take
         exactly `max_iter` plain EM steps.
@@ -53,6 +54,10 @@ class GMM(Clusterer, MaximumLikelihood):
     n_iter_ : int
         The winning run's passes over the data.
     converged_ : bool
+    n_starts_, n_starts_at_maximum_ : int
+        The starts made, and those that were seen to reach this maximum.
+    bounded_variances_ : ndarray of bool, shape (K, d)
+        Where a variance rests on its column's resolution.
 
     Examples
     --------

@@ -56,7 +56,7 @@ class MaximumLikelihood(MixtureEstimator):
 
     @property
     def n_starts_at_maximum_(self) -> int:
-        """Those of them that were seen to reach this maximum. With one or none, raise `n_init`."""
+        """Those of them that were seen to reach this maximum. Under two, there may be a higher."""
         return self._starts.n_reached
 
     @property

@@ -122,7 +122,7 @@ class MultiStart:
 
     def _despite_ties(self, best: Run) -> list[Run]:
         """Start from the other columns, as a tied one may have drawn every start to itself."""
-        partitions = self._trials.ignoring(best.is_bounded.any(0), self.n_components)
+        partitions = self._trials.ignoring(best.is_bounded.sum(0) > 0, self.n_components)
         bound = Bound.of(self.problem.steps, self.n_components)
         runs = self._begin(partitions, bound)
         self._tally.starts += runs

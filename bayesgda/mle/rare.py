@@ -51,10 +51,10 @@ class RareRows(NamedTuple):
 
     def starts(self, size: int, rng: np.random.Generator) -> list[Partition]:
         """Return partitions in which groups of the rare rows have components of their own."""
-        sample, partitions = self.problem.sample, []
+        sample, partitions = self.problem.sample, list[Partition]()
         common = Partitioner(sample.select(~self.is_rare))
         for groups in self._groupings(size - 1):
-            n_common = size - groups.max() - 1
+            n_common = size - int(groups.max()) - 1
             for method in "hierarchical", "kmeans":
                 partition = np.empty(len(sample.X), int)
                 partition[~self.is_rare] = common.partition(n_common, 0, method, rng)
@@ -83,7 +83,7 @@ def _excess(density: Density, limits: Array, X: Float[Array, "n d"]) -> Float[Ar
 
     def block(rows: slice) -> Array:
         scores = score_rows(density, X[rows])
-        return scores.distances.min(0) / limits[scores.n_observed]
+        return scores.distances.min(0) / limits[np.asarray(scores.n_observed)]
 
     return map_blocks(block, len(X), density.means.size)
 

@@ -62,7 +62,7 @@ def lattice_charge(
     steps = recording.steps
     if (mixture.sigma.pivots**2 >= _SMOOTH * steps**2).all() or not steps.all():
         return 0.0
-    is_free = ~is_bounded.any(0)
+    is_free = is_bounded.sum(0) == 0
     own = _log_lattice_sums(mixture.sigma.one_each().scatter().in_units(1 / steps), is_free)
     usual = _log_lattice_sums(recording.covariance.in_units(1 / steps), is_free)
     return max(float(counts @ (own - usual)), 0.0)

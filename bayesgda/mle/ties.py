@@ -92,7 +92,7 @@ class Recording(NamedTuple):
 
     def is_at_an_end(self, means: Float[Array, "K d"]) -> Bool[Array, "K d"]:
         """Mark the means that round to a column's least or greatest value."""
-        return (np.abs(means[:, None] - self.ends) < self.steps / 2).any(1)
+        return np.abs(means[:, None] - self.ends).min(1) < self.steps / 2
 
 
 def stands_apart(
