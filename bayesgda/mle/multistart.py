@@ -153,10 +153,10 @@ class MultiStart:
             return []
         wider = replace(self, problem=rare.problem)
         runs = wider._begin(rare.starts(self.n_components, self.rng))
-        (best,) = wider._finish([best._replace(n_iter=0)])
-        runs = sorted((run for run in runs if run.flaw is None), key=Run.rank)
+        runs = [run for run in runs if run.flaw is None]
         if not runs:
             return []
+        (best,) = wider._finish([best._replace(n_iter=0)])
         # A spare component can gain this much from the sample's noise, so all rows must decide.
         noise = self.structure.n_parameters(1, self.problem.data.n_features) + RIVAL_MARGIN
         moved = wider._merge_and_split(wider._finish(runs[:1]))[0]
@@ -202,16 +202,15 @@ class MultiStart:
         leader, to_beat = min(self._short_runs, key=Run.rank), -np.inf
         if self._gives_up and leader.flaw is None and _is_confirmed(leader, self._short_runs):
             to_beat = leader.secure - RIVAL_MARGIN
-        plans, spent = [], []
+        going, spent = [], []
         for run in runs:
             if run.n_iter < max_iter:
-                plans.append(run.carried_on(Effort(max_iter - run.n_iter, tol), to_beat))
+                going.append(run)
             else:  # it may have met a short run's tolerance, but not a tighter one
                 spent.append(run._replace(converged=run.converged and self.effort.tol >= SHORT.tol))
+        plans = [run.carried_on(Effort(max_iter - run.n_iter, tol), to_beat) for run in going]
         finished = make_runs(self.problem, plans, on_sample=True)
-        self._tally.steps += zip(
-            [run for run in runs if run.n_iter < max_iter], finished, strict=True
-        )
+        self._tally.steps += zip(going, finished, strict=True)
         return finished + spent
 
     def _tol_at_least(self, tol: float) -> float:

@@ -34,20 +34,18 @@ def make_runs(problem: Problem, plans: list[RunPlan], on_sample: bool = False) -
 
     One that ties bring down is made again with its variances bounded.
     """
-    runs, again = [], {}
-    for place, (plan, run) in enumerate(
-        zip(plans, _run_all(problem, plans, on_sample), strict=True)
-    ):
-        is_beaten = run.flaw is None and run.log_likelihood < plan.to_beat
-        if not is_beaten:
+    runs, again = _run_all(problem, plans, on_sample), {}
+    for place, plan in enumerate(plans):
+        run = runs[place]
+        is_beaten = run.log_likelihood < plan.to_beat
+        if not is_beaten or run.flaw is not None:  # one that collapsed may yet win under a bound
             run = judged(problem, _standing_for_all(problem, run) if on_sample else run)
             if (bound := bound_for(problem, run)) is not None:
                 again[place] = plan._replace(bound=bound)
-        runs.append(run._replace(flaw=BEATEN) if run.log_likelihood < plan.to_beat else run)
+        runs[place] = run._replace(flaw=BEATEN) if is_beaten else run
     if again:
-        for place, run in zip(
-            again, make_runs(problem, list(again.values()), on_sample), strict=True
-        ):
+        remade = make_runs(problem, list(again.values()), on_sample)
+        for place, run in zip(again, remade, strict=True):
             runs[place] = run
     return runs
 
