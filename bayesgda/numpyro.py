@@ -20,7 +20,7 @@ from bayesgda.core.moments import Moments
 from bayesgda.core.specification import Specification
 from bayesgda.core.structures import Structure
 from bayesgda.data.chunk import Chunk
-from bayesgda.data.labels import read_counts
+from bayesgda.data.labels import read_raw_weights
 from bayesgda.data.tables import TableLike, read_table, require_finite
 from bayesgda.posterior.model import row_log_likelihoods, sample_parameters
 from bayesgda.priors.defaults import PriorOption, read_prior, weak_prior
@@ -105,6 +105,7 @@ def observe(
     y : array-like of shape (n,), optional
         Class numbers from 0, with -1 or NaN for a row without a label.
     sample_weight : array-like of shape (n,), optional
+        Used as given, whatever their total, as a model may observe its rows in several parts.
     component_class : array-like of shape (K,), default ``arange(K)``
         The class of each component, where classes have several.
     name : str, default "x"
@@ -142,7 +143,7 @@ def _read_rows(X: TableLike, n_features: int) -> Float[Array, "n d"]:
 
 def _read_weights(sample_weight: ArrayLike, n_rows: int) -> Float[Array, " n"]:
     if not isinstance(sample_weight, jax.core.Tracer):
-        return read_counts(sample_weight, n_rows)
+        return read_raw_weights(sample_weight, n_rows)
     if sample_weight.shape not in ((), (n_rows,)):
         raise ValueError(f"sample_weight has shape {sample_weight.shape}; X has {n_rows} rows.")
     return jax.numpy.broadcast_to(sample_weight, (n_rows,))

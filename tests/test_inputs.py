@@ -309,6 +309,15 @@ def test_a_bad_option_is_named(estimator):
                 clone(estimator).set_params(**{name: value}).fit(X, y)
 
 
+def test_scoring_labels_of_another_type_is_an_error_but_an_unseen_class_is_not():
+    text = y.astype(str)
+    for fitted, scored in (y, text), (text, y), (text, text.astype(bytes)):
+        with pytest.raises(ValueError, match="another type"):
+            bg.LDA().fit(X, fitted).score(X, scored)
+    assert bg.LDA().fit(X, y).score(X, y + 2.0) == 0
+    assert bg.LDA().fit(X, text).score(X, ["new"] * 100) == 0
+
+
 def test_scoring_needs_a_label():
     with pytest.raises(ValueError, match="no labelled rows"):
         bg.QDA(unlabeled=-1).fit(X, y).score(X, np.full(100, -1))

@@ -118,10 +118,14 @@ class Moments(NamedTuple):
             masses=masses,
         )
 
+    def times(self, factor: float) -> Moments:
+        """Return the moments with every row's weight multiplied by `factor`."""
+        scatters = self.scatters.times(np.array([factor]))
+        return Moments(factor * self.counts, self.means, scatters, factor * self.masses)
+
     def without(self, part: Moments) -> Moments:
         """Return the moments of the rows that are not behind `part`."""
-        scatters = part.scatters.times(np.array([-1.0]))
-        return self.merge(Moments(-part.counts, part.means, scatters, -part.masses))
+        return self.merge(part.times(-1.0))
 
     def steadied(self, variances: Float[Array, " d"], n_rows: Scalar = 1.0) -> Moments:
         """Add uncorrelated pseudo-rows to each component, so that its covariance can be inverted.

@@ -16,6 +16,7 @@ from bayesgda.backend.errors import DegenerateFitError
 from bayesgda.backend.options import require_count
 from bayesgda.core.mixture import require_shares
 from bayesgda.data.dataset import class_totals
+from bayesgda.data.weights import WeightTotals
 
 LabelsLike: TypeAlias = Any  # a list, an array or a column of labels of any type
 # One number, one for each class in order, or a mapping or pandas Series keyed by class.
@@ -35,12 +36,18 @@ def read_numbers(value: ArrayLike, name: str) -> Float[Array, " *shape"]:
 
 
 def read_weights(sample_weight: ArrayLike | None, n_rows: int) -> Float[Array, " n"] | None:
-    """Return the rows' weights, or None if none were given."""
+    """Return the result of `read_counts`, or None if no weights were given."""
     return None if sample_weight is None else read_counts(sample_weight, n_rows)
 
 
 def read_counts(sample_weight: ArrayLike | None, n_rows: int) -> Float[Array, " n"]:
-    """Return the rows' weights, which are 1 if none were given."""
+    """Return how many rows each row stands for, whether the weights are counts or relative."""
+    weights = read_raw_weights(sample_weight, n_rows)
+    return WeightTotals.of(weights).as_counts(weights)
+
+
+def read_raw_weights(sample_weight: ArrayLike | None, n_rows: int) -> Float[Array, " n"]:
+    """Return the rows' weights as they were given, or ones."""
     weights = read_numbers(1.0 if sample_weight is None else sample_weight, "sample_weight")
     weights = np.full(n_rows, weights) if weights.ndim == 0 else weights
     if weights.shape != (n_rows,):
@@ -49,7 +56,7 @@ def read_counts(sample_weight: ArrayLike | None, n_rows: int) -> Float[Array, " 
         raise ValueError("sample_weight must be finite and not negative.")
     if not weights.any():
         raise ValueError("Every sample_weight is zero.")
-    if not 1 / _HEAVIEST < weights.max() < _HEAVIEST:
+    if weights.max() >= _HEAVIEST:
         raise ValueError(f"sample_weight counts rows, and its largest is {weights.max():g}.")
     return weights
 
@@ -121,6 +128,19 @@ def encode_labels(
     if (known < 0).any():
         raise ValueError(f"y has labels that the fit never saw: {present[known < 0].tolist()}.")
     return np.append(known, -1)[codes]
+
+
+def require_same_kind(present: np.ndarray, classes: np.ndarray) -> None:
+    """Refuse labels that cannot be among `classes`, as only one of the two sets is text."""
+    if not _kinds(present) & _kinds(classes):
+        raise ValueError(
+            f"y has labels such as {present.tolist()[0]!r}, but the fit's are of another type,"
+            f" such as {classes.tolist()[0]!r}."
+        )
+
+
+def _kinds(labels: np.ndarray) -> set[tuple[bool, bool]]:
+    return {(isinstance(label, str), isinstance(label, bytes)) for label in labels.tolist()}
 
 
 def _as_numeric(values: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ from bayesgda.data.dataset import Dataset
 from bayesgda.data.labels import join_labels, positions
 from bayesgda.data.schema import Schema
 from bayesgda.data.training import TrainingData
+from bayesgda.data.weights import WeightTotals
 
 
 class ClassStatistics(NamedTuple):
@@ -20,6 +21,7 @@ class ClassStatistics(NamedTuple):
 
     moments: Moments
     span: Span | None  # None if a column that was set aside had gaps
+    totals: WeightTotals  # of the weights as given; the moments hold the counts that they stand for
 
     @classmethod
     def of(cls, training: TrainingData, layout: type[Scatter], pooled: bool) -> ClassStatistics:
@@ -30,7 +32,8 @@ class ClassStatistics(NamedTuple):
             "The covariances", 1 if pooled else n_classes, *layout.shape(schema.n_columns)
         )
         all_columns = Dataset(rows.X, rows.labels, rows.weights)
-        return cls(all_columns.moments(n_classes, layout, pooled), training.span)
+        totals = training.totals or WeightTotals.of_rows(rows.total_weight)
+        return cls(all_columns.moments(n_classes, layout, pooled), training.span, totals)
 
     def kept_moments(self, schema: Schema) -> Moments:
         """Return the moments of the columns that are modelled."""
@@ -47,9 +50,10 @@ class ClassStatistics(NamedTuple):
                 "partial_fit kept only the pooled scatter of the earlier rows, but this structure"
                 " or prior needs each class's. Use fit."
             )
+        old = old.times(self.totals.growth_from(earlier.totals))
         old = old.padded(positions(its.known_classes, schema.known_classes), len(new.counts))
         moments = old.in_layout(new.layout, new.is_pooled).merge(new)
-        return ClassStatistics(moments, earlier.span.merge(self.span))
+        return ClassStatistics(moments, earlier.span.merge(self.span), self.totals)
 
 
 def with_earlier_classes(training: TrainingData, earlier: Schema) -> TrainingData:

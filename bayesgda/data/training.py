@@ -18,9 +18,10 @@ from bayesgda.data.chunk import Chunk
 from bayesgda.data.columns import Span, span_of
 from bayesgda.data.dataset import Dataset
 from bayesgda.data.gappy_columns import half_ranges, independent_with_gaps
-from bayesgda.data.labels import LabelsLike, read_labels, read_weights
+from bayesgda.data.labels import LabelsLike, read_labels, read_raw_weights
 from bayesgda.data.schema import Schema
 from bayesgda.data.tables import LARGEST, TableLike, read_table, require_finite, require_spread
+from bayesgda.data.weights import WeightTotals
 
 
 class Labels(NamedTuple):
@@ -40,12 +41,15 @@ class TrainingData:
         The relative precision that the numbers were stored in.
     span : optional
         Of all the columns, once complete rows have been searched for redundant ones.
+    totals : optional
+        Of the weights as they were given, those of any earlier rows included.
     """
 
     schema: Schema
     rows: Dataset
     precision: Scalar
     span: Span | None = None
+    totals: WeightTotals | None = None
 
     @classmethod
     def read(
@@ -65,19 +69,23 @@ class TrainingData:
         labels: Labels | None,
         sample_weight: ArrayLike | None,
         like: Schema | None = None,
+        earlier: WeightTotals | None = None,
     ) -> TrainingData:
-        """Check a table, which must have the columns of any earlier one that it is `like`."""
+        """Check a table, which must have the columns of any earlier one that it is `like`.
+
+        Whether its weights are counts is judged together with those of the `earlier` rows.
+        """
         table = read_table(X) if like is None else like.match(X)
         n_rows, n_columns = table.values.shape
-        weights, classes, codes = read_weights(sample_weight, n_rows), None, None
+        weights, totals = _read_weights(sample_weight, n_rows, earlier)
+        classes, codes = None, None
         if labels is not None:
             classes, codes = read_labels(labels.y, n_rows, labels.unlabeled, weights)
         require_memory("The search for redundant columns", min(n_rows, n_columns), n_columns)
         names = table.names if like is None else like.names
         schema = Schema(estimator, n_columns, names, np.arange(n_columns), classes)
-        return cls(
-            schema, _noting_gaps(Dataset(table.values, codes, weights), schema), table.precision
-        )
+        rows = _noting_gaps(Dataset(table.values, codes, weights), schema)
+        return cls(schema, rows, table.precision, totals=totals)
 
     def without_redundant(self) -> TrainingData:
         """Set aside the constant and redundant columns, given data that has all of its own."""
@@ -101,13 +109,13 @@ class TrainingData:
             schema, rows = replace(schema, kept=kept), replace(rows, columns=kept)
             if rows.has_gaps:  # which may all have been in the columns set aside
                 rows = _noting_gaps(rows, schema)
-        return TrainingData(schema, rows, self.precision, span)
+        return TrainingData(schema, rows, self.precision, span, self.totals)
 
     def reweighted(self, weights: Float[Array, " n"]) -> TrainingData:
         """Return the data under other weights, with which other columns may be redundant."""
         schema = replace(self.schema, kept=np.arange(self.schema.n_columns))
         rows = _noting_gaps(Dataset(self.rows.X, self.rows.labels, weights), schema)
-        return TrainingData(schema, rows, self.precision).without_redundant()
+        return TrainingData(schema, rows, self.precision, totals=self.totals).without_redundant()
 
     def require_observed(self) -> None:
         """Name a column that some class never shows."""
@@ -139,6 +147,17 @@ def require_classes(schema: Schema) -> None:
         raise DegenerateFitError(
             f"A classifier needs two classes or more; y has {len(names)} class, {names}."
         )
+
+
+def _read_weights(
+    sample_weight: ArrayLike | None, n_rows: int, earlier: WeightTotals | None
+) -> tuple[Float[Array, " n"] | None, WeightTotals]:
+    """Return the rows' counts, or None if all are 1, and the totals of all weights so far."""
+    given = None if sample_weight is None else read_raw_weights(sample_weight, n_rows)
+    totals = WeightTotals.of_rows(n_rows) if given is None else WeightTotals.of(given)
+    if earlier is not None:
+        totals = earlier.merge(totals)
+    return None if given is None else totals.as_counts(given), totals
 
 
 def _noting_gaps(rows: Dataset, schema: Schema) -> Dataset:

@@ -30,7 +30,8 @@ class Estimator(BaseEstimator):
         y : array-like of shape (n,)
             Labels of any type. Mixtures ignore it.
         sample_weight : array-like of shape (n,), optional
-            A weight of 3 is the same as three copies of the row.
+            A weight of 3 is the same as three copies of the row. Weights that total 1 or less are
+            relative, and are scaled to their effective sample size.
         """
         require_seed(getattr(self, "random_state", None))
         with serial_blas():

@@ -145,7 +145,10 @@ class BayesianGDA(Classifier, Bayesian):
         self._warn_about(model, float(moments.counts.sum()))
         if not is_stacked:
             return model
-        before = None if earlier is None else earlier.stack
+        before = None
+        if earlier is not None and earlier.stack is not None and earlier.statistics is not None:
+            growth = statistics.totals.growth_from(earlier.statistics.totals)
+            before = earlier.stack.scores.times(growth)
         return replace(model, stack=stack_of_moments(moments, training.rows, model.spec, before))
 
     def _is_stacked(self) -> bool:

@@ -28,6 +28,7 @@ from bayesgda.data.labels import (
     read_labels,
     read_numbers,
     read_subclasses,
+    require_same_kind,
 )
 from bayesgda.data.schema import Schema
 from bayesgda.data.statistics import ClassStatistics, with_earlier_classes
@@ -129,10 +130,15 @@ class Classifier(ClassifierMixin, MixtureEstimator):
     ) -> TrainingData:
         """Read more rows, in all their columns, with their classes among all seen so far."""
         earlier = self.held()
-        if earlier is not None and (earlier.statistics is None or earlier.statistics.span is None):
-            raise ValueError("partial_fit cannot extend a fit in which anything was unobserved.")
-        like, labels = None if earlier is None else earlier.schema, Labels(y, self.unlabeled)
-        batch = TrainingData.read_all_columns(type(self).__name__, X, labels, sample_weight, like)
+        like, totals = None, None
+        if earlier is not None:
+            if earlier.statistics is None or earlier.statistics.span is None:
+                raise ValueError(
+                    "partial_fit cannot extend a fit in which anything was unobserved."
+                )
+            like, totals = earlier.schema, earlier.statistics.totals
+        name, labels = type(self).__name__, Labels(y, self.unlabeled)
+        batch = TrainingData.read_all_columns(name, X, labels, sample_weight, like, totals)
         if latent := what_is_latent(self._specification(batch.schema), batch.rows):
             raise ValueError(f"partial_fit cannot handle {latent}; use fit.")
         if classes is not None:
@@ -157,6 +163,7 @@ class Classifier(ClassifierMixin, MixtureEstimator):
         weights = read_counts(sample_weight, len(codes)) * (codes >= 0)
         if not weights.any():
             raise ValueError("y has no labelled rows to score.")
+        require_same_kind(present, self.classes_)
         correct = positions(present, self.classes_)[codes] == predicted
         return float(np.average(correct, weights=weights))
 

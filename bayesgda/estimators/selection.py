@@ -107,7 +107,8 @@ class VariableSelector(SelectorMixin, Estimator):
         y : array-like of shape (n,), optional
             Class labels of any type. Without them, the columns are chosen for clustering.
         sample_weight : array-like of shape (n,), optional
-            A weight of 3 is the same as three copies of the row.
+            A weight of 3 is the same as three copies of the row. Weights that total 1 or less are
+            relative, and are scaled to their effective sample size.
         """
         return super().fit(X, y, sample_weight)
 

@@ -13,6 +13,7 @@ from bayesgda.core.structures import Structure
 from bayesgda.data.columns import Span
 from bayesgda.data.schema import Schema
 from bayesgda.data.statistics import ClassStatistics
+from bayesgda.data.weights import WeightTotals
 from bayesgda.fitted.model import FittedModel, UnfinishedFit
 from bayesgda.io.sizes import read_size, write_size
 from bayesgda.io.stacks import read_stack, write_stack
@@ -101,8 +102,9 @@ def _read_moments(saved: Fields) -> Moments:
 
 
 def _write_statistics(statistics: ClassStatistics) -> Fields:
-    moments, span = statistics
+    moments, span, totals = statistics
     saved = _write_moments(moments)
+    saved["weights"] = {"largest": totals.largest, "sum": totals.total, "squares": totals.squares}
     if span is not None:
         saved["span"] = {
             "n_rows": span.n_rows,
@@ -116,13 +118,14 @@ def _write_statistics(statistics: ClassStatistics) -> Fields:
 
 def _read_statistics(saved: Fields) -> ClassStatistics:
     moments = _read_moments(saved)
-    if "span" not in saved:
-        return ClassStatistics(moments, span=None)
-    span = saved["span"]
-    return ClassStatistics(
-        moments,
-        Span(span["n_rows"], span["mean"], span["triangle"], span["row_hashes"], span["precision"]),
-    )
+    span, totals = None, WeightTotals.of_rows(float(moments.counts.sum()))
+    if part := saved.get("span"):
+        span = Span(
+            part["n_rows"], part["mean"], part["triangle"], part["row_hashes"], part["precision"]
+        )
+    if part := saved.get("weights"):
+        totals = WeightTotals(part["largest"], part["sum"], part["squares"])
+    return ClassStatistics(moments, span, totals)
 
 
 def _write_estimate(estimate: Estimate) -> Fields:

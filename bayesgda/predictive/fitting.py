@@ -19,7 +19,7 @@ from bayesgda.mle.problem import Problem
 from bayesgda.mle.runs import Effort, make_runs
 from bayesgda.posterior.starts import rival_maxima
 from bayesgda.predictive.candidates import Recipe, recipes
-from bayesgda.predictive.scores import score_in_folds, score_one_by_one
+from bayesgda.predictive.scores import Scores, score_in_folds, score_one_by_one
 from bayesgda.predictive.stack import Stack
 from bayesgda.priors.conjugate import Conjugate
 from bayesgda.priors.left_out import ALL_OF_IT
@@ -40,7 +40,7 @@ def fit_stack(training: TrainingData, spec: Specification) -> Stack:
 
 
 def stack_of_moments(
-    moments: Moments, data: Dataset, spec: Specification, earlier: Stack | None = None
+    moments: Moments, data: Dataset, spec: Specification, earlier: Scores | None = None
 ) -> Stack:
     """Learn from complete, labelled, Gaussian rows.
 
@@ -60,8 +60,8 @@ def stack_of_moments(
         folds = _folds_by_subtraction(moments, scored, removed)
         scores = score_in_folds(list(conjugates), spec, tails, folds)
     scores = scores.of_each(listed, among=list(conjugates))
-    if earlier is not None and earlier.scores.n_rows.shape == scores.n_rows.shape:
-        scores = scores.merge(earlier.scores)
+    if earlier is not None and earlier.n_rows.shape == scores.n_rows.shape:
+        scores = scores.merge(earlier)
     return Stack.weigh(listed, conjugates, tails, scores, spec.component_class)
 
 

@@ -38,6 +38,10 @@ class Scores(NamedTuple):
         """Return the scores of both sets of rows."""
         return Scores(*(own + theirs for own, theirs in zip(self, other, strict=True)))
 
+    def times(self, factor: float) -> Scores:
+        """Return the scores with every row's weight multiplied by `factor`."""
+        return Scores(*(factor * sums for sums in self))
+
     def of_each(self, recipes: list[Recipe], among: list[Recipe]) -> Scores:
         """Return the scores of `recipes`, which may repeat, given that these are of `among`."""
         return take(self, np.array([among.index(recipe) for recipe in recipes]))

@@ -50,7 +50,8 @@ def rank_models(
     y : array-like of shape (n,)
         Mixtures ignore it.
     sample_weight : array-like of shape (n,), optional
-        A weight of 3 is the same as three copies of the row, left out one at a time.
+        A weight of 3 is the same as three copies of the row, left out one at a time. Weights that
+        total 1 or less are first scaled to their effective sample size.
     max_refits : int, optional
         If more rows than this need a refit, they are left out in this many folds. By default up
         to 300 rows are refitted singly and more in 20 folds; a sampler is rerun at most 10 times.
