@@ -7,10 +7,11 @@ from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from scipy.linalg import lapack
 
 from bayesgda.backend.arrays import Array, Scalar, safe_divide
+from bayesgda.data.bulk import Bulk
 from bayesgda.data.chunk import Chunk
 from bayesgda.data.dataset import Dataset
 
@@ -71,18 +72,23 @@ class Span(NamedTuple):
         spreads = np.hypot.reduce(self.root, initial=0.0) / np.sqrt(self.n_rows)
         return spreads * (spreads > ROUNDING * np.abs(self.mean))
 
+    def units(self) -> tuple[Float[Array, "rank d"], Float[Array, " d"]]:
+        """Return the root with columns of length 1, and the error that each of them may have."""
+        spreads = self.spreads()
+        size = 1 + safe_divide(np.abs(self.mean), spreads)
+        noise = size * np.maximum(self.precision, _LEAST_STORAGE_ERROR) + _QR_ERROR
+        units = safe_divide(self.root, spreads * np.sqrt(self.n_rows))
+        return units, np.minimum(noise, _MOST_ERROR)
+
     def independent(self, n_distinct: int | None = None) -> Int[Array, " kept"]:
         """Return the columns to keep. Sums count only with more distinct rows than d + 1."""
         n_distinct, spreads = n_distinct or len(self.fingerprints), self.spreads()
         kept = spreads.nonzero()[0]
         if n_distinct <= 2 or len(kept) < 2:
             return kept
-        units = safe_divide(self.root, spreads * np.sqrt(self.n_rows))
-        size = 1 + safe_divide(np.abs(self.mean), spreads)
-        noise = size * np.maximum(self.precision, _LEAST_STORAGE_ERROR) + _QR_ERROR
-        noise = np.minimum(noise, _MOST_ERROR)
+        units, noise = self.units()
         if n_distinct <= len(kept) + 1:
-            kept = np.delete(kept, _copies(units[:, kept], noise[kept]))
+            kept = kept[originals(units[:, kept], noise[kept]) == np.arange(len(kept))]
         while n_distinct > len(kept) + 1 and len(kept) > 1:
             root = units if len(kept) == len(spreads) else _triangle(units[:, kept])
             first = _first_dependent(root, noise[kept])
@@ -92,18 +98,44 @@ class Span(NamedTuple):
         return kept
 
 
-def span_of(data: Dataset, precision: Scalar) -> tuple[Span, Int[Array, " kept"]]:
-    """Summarise complete data, and return the columns to keep too.
+def span_of(
+    data: Dataset, precision: Scalar, earlier: Span | None = None
+) -> tuple[Span, Int[Array, " kept"]]:
+    """Summarise complete data with any `earlier` rows, and return the columns to keep too.
 
-    A sample of full rank settles it, so only the rest need a pass.
+    Beside a wild row all others are rounding error, and every column looks like a copy. So before
+    a column that varies is given up, wild rows are pulled in.
     """
-    size = 2 * data.n_features + _SAMPLE_SURPLUS
-    span = Span.of_rows(replace(data, labels=None).sample(size).X, precision)
+    span, kept = _span_of(data, precision, earlier, bulk=None)
+    if len(kept) == data.n_features or len(kept) == np.count_nonzero(span.spreads()):
+        return span, kept
+    bulk = bulk_of(data, earlier)
+    if not len(bulk.wild_cells(data).rows):
+        return span, kept
+    tamed, more = _span_of(data, precision, earlier, bulk)
+    return (tamed, more) if len(more) >= len(kept) else (span, kept)
+
+
+def bulk_of(data: Dataset, earlier: Span | None) -> Bulk:
+    """Return the bulk of some rows or, if there were as many before them, of those."""
+    if earlier is None or data.n_rows > earlier.n_rows:
+        return Bulk.of(data)
+    spreads = earlier.spreads()
+    return Bulk(earlier.mean, np.where(spreads > 0, spreads, np.inf), anchor=earlier.mean)
+
+
+def _span_of(
+    data: Dataset, precision: Scalar, earlier: Span | None, bulk: Bulk | None
+) -> tuple[Span, Int[Array, " kept"]]:
+    """A sample of full rank settles it, so only the rest need a pass."""
+    size, summarise = 2 * data.n_features + _SAMPLE_SURPLUS, partial(_chunk_span, precision, bulk)
+    before = [] if earlier is None else [earlier]
+    span = reduce(Span.merge, [*before, summarise(replace(data, labels=None).sample(size))])
     kept = span.independent()
     has_full_rank = len(kept) == data.n_features and len(span.fingerprints) > len(kept) + 1
     if data.n_rows <= size or has_full_rank:
         return span, kept
-    span = reduce(Span.merge, data.map(partial(_chunk_span, precision)))
+    span = reduce(Span.merge, [*before, *data.map(summarise)])
     return span, span.independent()
 
 
@@ -120,8 +152,8 @@ def _arbitrary(n: int) -> np.ndarray:
     return np.sin(np.arange(1.0, n + 1))
 
 
-def _chunk_span(precision: Scalar, chunk: Chunk) -> Span:
-    return Span.of_rows(chunk.X, precision)
+def _chunk_span(precision: Scalar, bulk: Bulk | None, chunk: Chunk) -> Span:
+    return Span.of_rows(chunk.X if bulk is None else bulk.pulled_in(chunk.X), precision)
 
 
 def _first_dependent(root: Float[Array, "rank d"], noise: Float[Array, " d"]) -> int:
@@ -151,18 +183,22 @@ def _triangle(matrix: Float[Array, "n d"]) -> Float[Array, "rank d"]:
     return np.triu(factored[: matrix.shape[1]])
 
 
-def _copies(units: Float[Array, "rank d"], noise: Float[Array, " d"]) -> Bool[Array, " d"]:
-    """Mark the unit columns that repeat an earlier one. Sorting a projection spares d^2 pairs."""
+def originals(units: Float[Array, "rank d"], noise: Float[Array, " d"]) -> Int[Array, " d"]:
+    """Return the first unit column that each one repeats, which may be itself.
+
+    Sorting a projection spares comparing d^2 pairs.
+    """
     direction = _arbitrary(len(units))
     keys = np.abs(direction @ units) / np.linalg.norm(direction)
     order = keys.argsort()
     lows = keys[order].searchsorted(keys - noise - noise.max())
     highs = keys[order].searchsorted(keys + noise + noise.max())
-    is_copy = np.zeros(len(keys), bool)
+    firsts = np.arange(len(keys))
     for j in np.flatnonzero(highs - lows > 1):
-        if not is_copy[j]:
+        if firsts[j] == j:
             near = order[lows[j] : highs[j]]
             near = near[near > j]
             gaps = units[:, near] * np.sign(units[:, j] @ units[:, near]) - units[:, j, None]
-            is_copy[near] |= np.linalg.norm(gaps, axis=0) < noise[near] + noise[j]
-    return is_copy
+            copies = near[np.linalg.norm(gaps, axis=0) < noise[near] + noise[j]]
+            firsts[copies] = np.minimum(firsts[copies], j)
+    return firsts

@@ -18,6 +18,7 @@ from bayesgda.core.moments import Moments
 from bayesgda.core.rows import SMALL
 from bayesgda.core.scatter import DenseScatter, Scatter
 from bayesgda.data.chunk import Chunk
+from bayesgda.data.relations import Relations
 
 T = TypeVar("T")
 Matrix: TypeAlias = Any  # (n, d) numbers of any dtype: a NumPy array, a mapped file or a Dask array
@@ -47,6 +48,7 @@ class Dataset:
     weights: Float[Array, " n"] | None = None
     columns: Int[Array, " d"] | None = None  # None for all
     has_gaps: bool = False
+    stand_ins: Relations | None = None  # which fill gaps from the other columns of X
 
     @property
     def n_rows(self) -> int:
@@ -92,7 +94,7 @@ class Dataset:
         n_threads: int | None = None,
     ) -> list[T]:
         """Apply `function` to chunks of at most about `cells`, in threads or on Dask workers."""
-        apply = partial(_apply, function, self.columns)
+        apply = partial(_apply, function, self.columns, self.stand_ins)
         if is_lazy(self.X):
             import dask
 
@@ -110,7 +112,7 @@ class Dataset:
 
     def load(self, rows: Index = slice(None)) -> Chunk:
         """Bring some or all rows into memory."""
-        return _chunk(self.columns, self.X[rows], self._marks(rows))
+        return _chunk(self.columns, self.stand_ins, self.X[rows], self._marks(rows))
 
     def sample(self, size: int) -> Chunk:
         """Return all rows or, of more than `size`, a fixed random share with every class in it."""
@@ -189,7 +191,9 @@ def _spans(edges: Array) -> list[slice]:
     return list(map(slice, edges[:-1], edges[1:]))
 
 
-def _chunk(columns: Array | None, X: Matrix, marks: tuple[Array | None, Array | None]) -> Chunk:
+def _chunk(columns: Array | None, stand_ins: Relations | None, X: Matrix, marks: tuple) -> Chunk:
+    if stand_ins is not None:
+        X = stand_ins.filled(np.asarray(X))
     chunk = Chunk(np.asarray(X if columns is None else X[:, columns], dtype=np.float64), *marks)
     if chunk.weights is None or chunk.weights.all():
         return chunk
@@ -197,9 +201,13 @@ def _chunk(columns: Array | None, X: Matrix, marks: tuple[Array | None, Array | 
 
 
 def _apply(
-    function: Callable[[Chunk], T], columns: Array | None, X: Matrix, marks: tuple
+    function: Callable[[Chunk], T],
+    columns: Array | None,
+    stand_ins: Relations | None,
+    X: Matrix,
+    marks: tuple,
 ) -> T | None:
-    chunk = _chunk(columns, X, marks)
+    chunk = _chunk(columns, stand_ins, X, marks)
     return function(chunk) if len(chunk.X) else None
 
 

@@ -10,7 +10,9 @@ from jaxtyping import Bool, Float, Int
 
 from bayesgda.backend.arrays import Array, Scalar, safe_divide
 from bayesgda.backend.errors import require_memory
+from bayesgda.data.bulk import Bulk
 from bayesgda.data.columns import ROUNDING, Span, fingerprints
+from bayesgda.data.combinations import Combination, sums
 from bayesgda.data.dataset import Dataset
 
 _SAMPLE = 100_000  # rows that clear nearly all columns, so that few tables need a whole pass
@@ -18,45 +20,51 @@ _SPARE_ROWS = 8  # among fewer rows than this beyond its terms, an exact relatio
 _SCREEN_SURPLUS = 100  # rows beyond two a feature, on which a relation is tried first
 _SCREENS_SEARCHED = 50  # that many times as many rows show which columns are seen together
 _TWIN_R_SQUARED = 0.999  # loose, as it only picks the pairs to test exactly
-_ZERO_SLOPE = 1e-12  # between unit columns, a smaller slope is rounding error
 
 
-def half_ranges(data: Dataset) -> Float[Array, " d"]:
-    """Return half of each column's range: 0 if that is only rounding error, NaN if it is empty."""
+def ranges(data: Dataset) -> tuple[Float[Array, " d"], Float[Array, " d"]]:
+    """Return each column's least cell, and half its range or 0 if that is only rounding error.
+
+    Both are NaN if it is empty.
+    """
     (low,), (high,) = replace(data, labels=None).extremes(1)
     halves = (high - low) / 2
-    return halves * (halves > ROUNDING * np.abs(high))
+    return low, halves * (halves > ROUNDING * np.abs(high))
 
 
-def independent_with_gaps(
+def redundant_with_gaps(
     data: Dataset, varying: Int[Array, " m"], precision: Scalar
-) -> Int[Array, " kept"]:
-    """Return which of the `varying` columns to keep.
+) -> list[Combination]:
+    """Return which of the `varying` columns to set aside, and what they follow from.
 
     A column goes if it follows from earlier ones on every row where that can be checked.
     """
     require_memory("With missing cells, the pairs of columns", len(varying), len(varying))
-    kept = _independent(data, varying, precision, _SAMPLE)
-    if len(kept) < len(varying) and data.n_rows > _SAMPLE:  # a sample can only clear columns
-        return _independent(data, varying, precision, data.n_rows)
-    return kept
+    found = _redundant(data, varying, precision, _SAMPLE)
+    if found and data.n_rows > _SAMPLE:  # a sample can only clear columns
+        found = _redundant(data, varying, precision, data.n_rows)
+    return [combination.among(varying) for combination in found]
 
 
-def _independent(data: Dataset, varying: Array, precision: Scalar, n_rows: int) -> Array:
+def _redundant(data: Dataset, varying: Array, precision: Scalar, n_rows: int) -> list[Combination]:
     X = data.sample(n_rows).X[:, varying]
     X = X[np.unique(fingerprints(X), return_index=True)[1]]
     table = _GappyTable(X, ~np.isnan(X), np.broadcast_to(precision, data.n_features)[varying])
     complete = X[table.observed.all(1)][: table.n_screened]
     is_tall = len(complete) > len(varying) + 1
     if is_tall and len(Span.of_rows(complete, table.precision).independent()) == len(varying):
-        return varying
-    twins, is_kept = table.twins(), np.ones(len(varying), bool)
+        return []
+    twins, is_kept, found = table.twins(), np.ones(len(varying), bool), []
     for column in range(1, len(varying)):
         earlier = np.flatnonzero(is_kept[:column])
         suspects: list[Array] = [np.array([twin]) for twin in earlier[twins[column, earlier]]]
         suspects.append(table.companions(column, earlier))
-        is_kept[column] = not any(table.follows(column, sources) for sources in suspects)
-    return varying[is_kept]
+        for sources in suspects:
+            if combination := table.combination(column, sources):
+                found.append(combination)
+                is_kept[column] = False
+                break
+    return found
 
 
 class _GappyTable(NamedTuple):
@@ -90,26 +98,28 @@ class _GappyTable(NamedTuple):
         is_enough = (n_together > n_terms + _SPARE_ROWS) | (n_together == len(rows))
         return np.sort(earlier[order[is_enough]])
 
-    def follows(self, column: int, sources: Array) -> bool:
-        """Whether `column` is a combination of `sources`, wherever those that it needs are seen."""
-        if self._terms(column, sources, self.n_screened) is None:
-            return False
-        terms = self._terms(column, sources, None)
-        return terms is not None and self._terms(column, terms, None) is not None
+    def combination(self, column: int, sources: Array) -> Combination | None:
+        """Express `column` in `sources`, if that holds wherever those that it needs are seen."""
+        if self._regress(column, sources, self.n_screened) is None:
+            return None
+        found = self._regress(column, sources, None)
+        return None if found is None else self._regress(column, found.sources, None)
 
-    def _terms(self, column: int, sources: Array, most_rows: int | None) -> Array | None:
-        """Return the `sources` that add up to `column`, or None if none do."""
+    def _regress(self, column: int, sources: Array, most_rows: int | None) -> Combination | None:
+        """Do so on the rows that have all of `sources`."""
         group = np.append(sources, column)
         rows = np.flatnonzero(self.observed[:, group].all(1))
         n_needed = min(len(group) + _SPARE_ROWS, int(self.observed[:, column].sum()))
         if len(rows) < n_needed or len(rows) <= 2:  # any two rows lie on a line
             return None
-        span = Span.of_rows(self.X[np.ix_(rows[:most_rows], group)], self.precision[group])
-        basis, spreads = span.independent(len(rows)), span.spreads()
-        if len(sources) in basis or not spreads[-1]:
+        X = self.X[np.ix_(rows[:most_rows], group)]
+        span = Span.of_rows(X, self.precision[group])
+        basis = span.independent(len(rows))
+        if len(sources) in basis or not span.spreads()[-1]:
             return None
-        units = safe_divide(span.root, spreads)
-        slopes = np.linalg.lstsq(units[:, basis], units[:, -1])[0]
-        residual = np.linalg.norm(units[:, basis] @ slopes - units[:, -1])
-        negligible = max(float(residual / np.sqrt(span.n_rows)), _ZERO_SLOPE)
-        return sources[basis[np.abs(slopes) > negligible]]
+        # Beside a wild row, the others are rounding error.
+        span = Span.of_rows(Bulk.of(Dataset(X)).pulled_in(X), self.precision[group])
+        basis = span.independent(len(rows))
+        if len(sources) in basis or not span.spreads()[-1]:
+            return None
+        return sums(span, basis, np.array([len(sources)]))[0].among(group)

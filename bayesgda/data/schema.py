@@ -14,9 +14,12 @@ from bayesgda.backend.arrays import Array
 from bayesgda.core.prediction import UnscorableRowError
 from bayesgda.data.dataset import Matrix, is_lazy
 from bayesgda.data.labels import LabelsLike, encode_labels
+from bayesgda.data.relations import Relations
 from bayesgda.data.tables import Table, TableLike, read_table, require_finite
 
 _SLAB_CELLS = 2**22  # copied at a time, when only some columns of a mapped file are wanted
+# A row that breaks a relation has density zero. The least positive factor keeps scores finite.
+_LOG_BROKEN = float(np.log(np.finfo(float).tiny))
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +36,8 @@ class Schema:
         The positions of the columns that are modelled.
     classes : optional
         The sorted labels; None for a mixture.
+    relations : optional
+        How the other columns follow from the kept ones. Old files have none.
     """
 
     estimator: str
@@ -40,6 +45,7 @@ class Schema:
     names: list[Hashable] | None
     kept: Int[Array, " d"]
     classes: np.ndarray | None = None
+    relations: Relations | None = None
 
     @property
     def n_features(self) -> int:
@@ -103,16 +109,31 @@ class Schema:
     def read(self, X: TableLike) -> Float[Array, "n d"]:
         """Return new rows in the kept columns, in memory, in float64 and known to be finite."""
         values = np.asarray(self.match(X).values, dtype=np.float64)
+        if self.relations is not None:
+            require_finite(values, self.names or list(range(self.n_columns)))
+            values = self.relations.filled(values)
         if not self.keeps_all:
             values = values[:, self.kept]
         require_finite(values, self.identify())
         return values
 
-    def apply(self, function: Callable[[Array], Array], X: TableLike) -> Array:
-        """Apply a predictor's method to new rows, uncopied: at once, or lazily to a Dask array."""
+    def breaks_a_relation(self, X: TableLike) -> Bool[Array, " n"]:
+        """Mark the rows in which a column set aside is not what the kept ones imply."""
+        values = np.asarray(self.match(X).values)
+        if self.relations is None:
+            return np.zeros(len(values), bool)
+        return self.relations.broken(values)
+
+    def apply(
+        self, function: Callable[[Array], Array], X: TableLike, *, is_log_density: bool = False
+    ) -> Array:
+        """Apply a predictor's method to new rows, uncopied: at once, or lazily to a Dask array.
+
+        If the result `is_log_density`, it is lowered for each row that breaks a relation.
+        """
         values = self.match(X).values
         if not self.keeps_all:
-            function = partial(_on_columns, function, self.kept)
+            function = partial(self._on_kept, function, is_log_density)
         if is_lazy(values):
             probe = function(np.full((1, self.n_columns), np.nan))
             return values.rechunk({1: -1}).map_blocks(
@@ -127,15 +148,25 @@ class Schema:
             self.read(X)  # which names the column, if a cell is at fault
             raise ValueError("A row of X is too far from the data to be scored.") from None
 
+    def _on_kept(
+        self, function: Callable[[Array], Array], is_log_density: bool, X: Matrix
+    ) -> Array:
+        """Narrow X a slab at a time, so that a mapped file is never copied whole."""
+        size, results = _SLAB_CELLS // X.shape[1] + 1, []
+        for start in range(0, max(len(X), 1), size):
+            slab = X[start : start + size]
+            if self.relations is not None and not np.isfinite(slab).all():
+                if np.isinf(slab).any():
+                    raise UnscorableRowError
+                slab = self.relations.filled(slab)
+            result = function(slab[:, self.kept])
+            if self.relations is not None and is_log_density:
+                result[self.relations.broken(slab)] += _LOG_BROKEN
+            results.append(result)
+        return np.concatenate(results)
+
     def encode(self, y: LabelsLike, n_rows: int, unlabeled: object) -> Int[Array, " n"] | None:
         """Return each row's class number, or -1 if it is `unlabeled`; None without y or classes."""
         if y is None or self.classes is None:
             return None
         return encode_labels(y, n_rows, self.classes, unlabeled)
-
-
-def _on_columns(function: Callable[[Array], Array], columns: Array, X: Matrix) -> Array:
-    """Narrow X a slab at a time, so that a mapped file is never copied whole."""
-    size = _SLAB_CELLS // X.shape[1] + 1
-    starts = range(0, max(len(X), 1), size)
-    return np.concatenate([function(X[start : start + size, columns]) for start in starts])

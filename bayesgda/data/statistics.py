@@ -31,7 +31,7 @@ class ClassStatistics(NamedTuple):
         require_memory(
             "The covariances", 1 if pooled else n_classes, *layout.shape(schema.n_columns)
         )
-        all_columns = Dataset(rows.X, rows.labels, rows.weights)
+        all_columns = Dataset(rows.X, rows.labels, rows.weights, stand_ins=rows.stand_ins)
         totals = training.totals or WeightTotals.of_rows(rows.total_weight)
         return cls(all_columns.moments(n_classes, layout, pooled), training.span, totals)
 
@@ -40,8 +40,10 @@ class ClassStatistics(NamedTuple):
         return self.moments if schema.keeps_all else self.moments.select_features(schema.kept)
 
     def add_earlier(self, schema: Schema, earlier: ClassStatistics, its: Schema) -> ClassStatistics:
-        """Merge in the statistics of earlier rows, whose classes are among those of `schema`."""
-        assert self.span is not None and earlier.span is not None
+        """Merge in the statistics of earlier rows, whose classes are among those of `schema`.
+
+        The span and the totals already cover those rows, as both judge new rows by them.
+        """
         new, old = self.moments, earlier.moments
         if old.layout.is_diagonal and not new.layout.is_diagonal and schema.n_columns > 1:
             raise ValueError("partial_fit cannot go from a diagonal structure to a full one.")
@@ -53,7 +55,7 @@ class ClassStatistics(NamedTuple):
         old = old.times(self.totals.growth_from(earlier.totals))
         old = old.padded(positions(its.known_classes, schema.known_classes), len(new.counts))
         moments = old.in_layout(new.layout, new.is_pooled).merge(new)
-        return ClassStatistics(moments, earlier.span.merge(self.span), self.totals)
+        return ClassStatistics(moments, self.span, self.totals)
 
 
 def with_earlier_classes(training: TrainingData, earlier: Schema) -> TrainingData:

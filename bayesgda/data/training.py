@@ -16,8 +16,9 @@ from bayesgda.backend.errors import DegenerateFitError, require_memory
 from bayesgda.core.specification import Specification
 from bayesgda.data.chunk import Chunk
 from bayesgda.data.columns import Span, span_of
+from bayesgda.data.combinations import Combination, as_relations, combinations
 from bayesgda.data.dataset import Dataset
-from bayesgda.data.gappy_columns import half_ranges, independent_with_gaps
+from bayesgda.data.gappy_columns import ranges, redundant_with_gaps
 from bayesgda.data.labels import LabelsLike, read_labels, read_raw_weights
 from bayesgda.data.schema import Schema
 from bayesgda.data.tables import LARGEST, TableLike, read_table, require_finite, require_spread
@@ -94,26 +95,39 @@ class TrainingData:
             span, kept = span_of(self.rows, self.precision)
             require_spread(span.spreads(), names)
             return self.keeping(kept, span)
-        spreads = half_ranges(self.rows)
+        least, spreads = ranges(self.rows)
         if np.isnan(spreads).any():
             raise ValueError(f"Column {names[np.isnan(spreads).argmax()]!r} is never observed.")
         require_spread(spreads, names)
-        return self.keeping(independent_with_gaps(self.rows, spreads.nonzero()[0], self.precision))
+        constants = [Combination(j, least[j]) for j in np.flatnonzero(spreads == 0)]
+        return self._without(
+            constants + redundant_with_gaps(self.rows, spreads.nonzero()[0], self.precision)
+        )
 
-    def keeping(self, kept: Int[Array, " d"], span: Span | None = None) -> TrainingData:
-        """Narrow the rows to some of the columns."""
-        if not len(kept):
+    def keeping(self, kept: Int[Array, " d"], span: Span) -> TrainingData:
+        """Narrow complete rows to the columns that are independent in their span."""
+        aside = [] if len(kept) == self.schema.n_columns else combinations(span, kept)
+        return TrainingData(self.schema, self.rows, self.precision, span, self.totals)._without(
+            aside
+        )
+
+    def _without(self, aside: list[Combination]) -> TrainingData:
+        if not aside:
+            return self
+        n_columns = self.schema.n_columns
+        if len(aside) == n_columns:
             raise DegenerateFitError("No column of X varies: it has 1 sample, or copies of one.")
-        schema, rows = self.schema, self.rows
-        if len(kept) < schema.n_columns:
-            schema, rows = replace(schema, kept=kept), replace(rows, columns=kept)
-            if rows.has_gaps:  # which may all have been in the columns set aside
-                rows = _noting_gaps(rows, schema)
-        return TrainingData(schema, rows, self.precision, span, self.totals)
+        relations = as_relations(aside, n_columns, self.precision)
+        kept = np.delete(np.arange(n_columns), relations.columns)
+        schema = replace(self.schema, kept=kept, relations=relations)
+        rows = replace(self.rows, columns=kept)
+        if rows.has_gaps:  # which the columns set aside may hold, or fill
+            rows = _noting_gaps(replace(rows, stand_ins=relations), schema)
+        return replace(self, schema=schema, rows=rows)
 
     def reweighted(self, weights: Float[Array, " n"]) -> TrainingData:
         """Return the data under other weights, with which other columns may be redundant."""
-        schema = replace(self.schema, kept=np.arange(self.schema.n_columns))
+        schema = replace(self.schema, kept=np.arange(self.schema.n_columns), relations=None)
         rows = _noting_gaps(Dataset(self.rows.X, self.rows.labels, weights), schema)
         return TrainingData(schema, rows, self.precision, totals=self.totals).without_redundant()
 

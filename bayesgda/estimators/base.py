@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from typing import Any, Self
 
+import numpy as np
 from numpy.typing import ArrayLike
 from sklearn import get_config
 from sklearn.base import BaseEstimator
 
+from bayesgda.backend.errors import DegenerateFitError
 from bayesgda.backend.options import require_seed
 from bayesgda.backend.threads import serial_blas
 from bayesgda.data.labels import LabelsLike
 from bayesgda.data.tables import TableLike
+from bayesgda.data.wild_rows import WildRowError, blame_wild_row
 from bayesgda.report.page import Page
 
 
@@ -35,7 +38,12 @@ class Estimator(BaseEstimator):
         """
         require_seed(getattr(self, "random_state", None))
         with serial_blas():
-            self._fit(X, y, sample_weight)
+            try:
+                self._fit(X, y, sample_weight)
+            except (DegenerateFitError, np.linalg.LinAlgError) as error:
+                if not isinstance(error, WildRowError):
+                    blame_wild_row(error, X, sample_weight)
+                raise
         return self
 
     def _fit(self, X: TableLike, y: LabelsLike, sample_weight: ArrayLike | None) -> None:

@@ -15,6 +15,7 @@ from bayesgda.data.labels import ByClass, LabelsLike
 from bayesgda.data.statistics import ClassStatistics
 from bayesgda.data.tables import TableLike
 from bayesgda.data.training import TrainingData, what_is_latent
+from bayesgda.data.wild_rows import require_no_swamping
 from bayesgda.estimators.bayesian import Bayesian
 from bayesgda.estimators.classifier import Classifier
 from bayesgda.fitted.model import FittedModel
@@ -120,8 +121,11 @@ class BayesianGDA(Classifier, Bayesian):
         spec = self._specification(training.schema)
         if not what_is_latent(spec, training.rows):
             statistics = ClassStatistics.of(training, *self._scatters_needed(spec))
+            require_no_swamping(training, X, statistics.moments)
             self.hold(self._fit_statistics(statistics, training, spec))
             return
+        if spec.df is None:
+            require_no_swamping(training, X)
         is_stacked = self._is_stacked()
         require_rows(training, spec)
         posterior = fit_rows(training, spec, read_prior(self.prior), self._settings())

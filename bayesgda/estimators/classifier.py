@@ -34,6 +34,7 @@ from bayesgda.data.schema import Schema
 from bayesgda.data.statistics import ClassStatistics, with_earlier_classes
 from bayesgda.data.tables import TableLike, require_spread, row_index
 from bayesgda.data.training import Labels, TrainingData, require_classes, what_is_latent
+from bayesgda.data.wild_rows import require_no_swamping_batch
 from bayesgda.estimators.predictions import MixtureEstimator
 from bayesgda.fitted.decisions import least_cost, most_likely_shares
 from bayesgda.fitted.model import FittedModel, UnfinishedFit
@@ -110,14 +111,16 @@ class Classifier(ClassifierMixin, MixtureEstimator):
         classes : array-like, optional
             If given, any other label is an error.
         """
-        batch = self._read_batch(X, y, classes, sample_weight)
-        statistics = self._statistics_so_far(batch)
-        assert statistics.span is not None
-        require_spread(statistics.span.spreads(), batch.schema.identify())
+        batch, held = self._read_batch(X, y, classes, sample_weight), self.held()
+        before = None if held is None or held.statistics is None else held.statistics.span
+        span, kept = span_of(batch.rows, batch.precision, before)
+        require_spread(span.spreads(), batch.schema.identify())
+        statistics = self._statistics_so_far(replace(batch, span=span))
+        require_no_swamping_batch(batch, X, statistics.moments, before)
         try:
             require_classes(batch.schema)
             self._checked_class_prior(batch.schema)
-            training = batch.keeping(statistics.span.independent())
+            training = batch.keeping(kept, span)
             earlier = self._model if self.__sklearn_is_fitted__() else None
             spec = self._specification(training.schema)
             model = self._fit_statistics(statistics, training, spec, earlier)
@@ -145,7 +148,6 @@ class Classifier(ClassifierMixin, MixtureEstimator):
             allowed = np.asarray(as_labels(classes))
             if (positions(batch.schema.known_classes, allowed) < 0).any():
                 raise ValueError(f"y has labels outside classes={allowed.tolist()}.")
-        batch = replace(batch, span=span_of(batch.rows, batch.precision)[0])
         return batch if like is None else with_earlier_classes(batch, like)
 
     def _statistics_so_far(self, batch: TrainingData) -> ClassStatistics:

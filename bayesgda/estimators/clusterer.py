@@ -14,6 +14,7 @@ from bayesgda.data.labels import LabelsLike, read_weights
 from bayesgda.data.schema import Schema
 from bayesgda.data.tables import TableLike
 from bayesgda.data.training import TrainingData
+from bayesgda.data.wild_rows import require_no_swamping
 from bayesgda.estimators.predictions import MixtureEstimator
 
 
@@ -39,7 +40,10 @@ class Clusterer(MixtureEstimator):
         return float(np.average(values, weights=read_weights(sample_weight, len(values))))
 
     def _read_training(self, X: TableLike, sample_weight: ArrayLike | None) -> TrainingData:
-        return TrainingData.read(type(self).__name__, X, None, sample_weight)
+        training = TrainingData.read(type(self).__name__, X, None, sample_weight)
+        if self.df is None:
+            require_no_swamping(training, X)
+        return training
 
     def _specification(self, schema: Schema, n_components: int) -> Specification:
         structure = Structure.parse_for(self.covariance_type, schema.n_columns, schema.n_features)

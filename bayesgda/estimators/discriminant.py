@@ -23,6 +23,7 @@ from bayesgda.data.schema import Schema
 from bayesgda.data.statistics import ClassStatistics
 from bayesgda.data.tables import TableLike
 from bayesgda.data.training import TrainingData
+from bayesgda.data.wild_rows import require_no_swamping
 from bayesgda.estimators.classifier import Classifier
 from bayesgda.estimators.likelihood import MaximumLikelihood, warn_about_estimate
 from bayesgda.fitted.model import FittedModel
@@ -105,6 +106,8 @@ class GDA(Classifier, MaximumLikelihood):
         training = self._read_training(X, y, sample_weight)
         spec = self._specification(training.schema)
         estimate, statistics = fit_classifier(training, spec, self.random_state)
+        if spec.df is None:
+            require_no_swamping(training, X, None if statistics is None else statistics.moments)
         model = FittedModel.of_estimate(training.schema, spec, estimate, statistics)
         warn_about_estimate(model)
         self.hold(model)

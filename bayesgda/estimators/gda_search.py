@@ -16,6 +16,7 @@ from bayesgda.core.structures import parse_structures
 from bayesgda.data.labels import ByClass, LabelsLike, read_class_prior
 from bayesgda.data.tables import TableLike
 from bayesgda.data.training import Labels, TrainingData
+from bayesgda.data.wild_rows import require_no_swamping
 from bayesgda.estimators.discriminant import GDA
 from bayesgda.estimators.search import ModelSearch
 from bayesgda.report.page import Page
@@ -114,6 +115,8 @@ class GDASearch(ModelSearch):
     def _fit(self, X: TableLike, y: LabelsLike, sample_weight: ArrayLike | None) -> None:
         criterion = require_choice(self.criterion, "criterion", ("auto", "bic", "cv"))
         training = TrainingData.read(GDA.__name__, X, Labels(y, self.unlabeled), sample_weight)
+        if self.df is None:
+            require_no_swamping(training, X)
         schema = training.schema
         options = SharedOptions(
             df=require_df(self.df),

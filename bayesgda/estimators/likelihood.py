@@ -69,7 +69,8 @@ class MaximumLikelihood(MixtureEstimator):
     def _log_joint(self, X: TableLike, y: LabelsLike) -> Float[Array, "K n"]:
         """Return ``log p(x, k)`` for each component that a row's label allows."""
         model = self.fitted_model()
-        log_joint = np.asarray(model.schema.apply(Predictor(model.mixture).log_joint, X))
+        score = Predictor(model.mixture).log_joint
+        log_joint = np.asarray(model.schema.apply(score, X, is_log_density=True))
         return restrict(log_joint.T, model.encode(y, len(log_joint)), model.spec.component_class)
 
     def _criterion(

@@ -51,9 +51,13 @@ class MixtureEstimator(ModelHolder):
         return model.schema.apply(model.rule.log_proba, X)
 
     def score_samples(self, X: TableLike) -> Array:
-        """Return ``log p(x)`` over `kept_features_`, (n,); predictive, for a Bayesian fit."""
+        """Return ``log p(x)`` over `kept_features_`, (n,); predictive, for a Bayesian fit.
+
+        A row in which a column set aside is no longer the same constant, copy or sum scores 708
+        lower, under any model: its density is multiplied by the least positive float.
+        """
         model = self._model
-        return model.schema.apply(model.density.log_density, X)
+        return model.schema.apply(model.density.log_density, X, is_log_density=True)
 
     def sample(
         self, n_samples: int = 1, random_state: Seed = None
@@ -85,7 +89,7 @@ class MixtureEstimator(ModelHolder):
         Returns
         -------
         ndarray of shape (n, d), or (n_draws, n, d)
-            In the column order of the fit. Columns outside `kept_features_` are left as given.
+            In the column order of the fit. Constants, copies and sums are filled as such.
         """
         model = self.fitted_model()
         if n_draws is None:

@@ -24,6 +24,7 @@ from bayesgda.core.structures import parse_structures
 from bayesgda.data.labels import LabelsLike
 from bayesgda.data.tables import TableLike
 from bayesgda.data.training import Labels, TrainingData
+from bayesgda.data.wild_rows import require_no_swamping
 from bayesgda.estimators.base import Estimator
 from bayesgda.selection.stepwise import Best, Step, Stepwise, best_classifier, best_clustering
 
@@ -115,6 +116,7 @@ class VariableSelector(SelectorMixin, Estimator):
     def _fit(self, X: TableLike, y: LabelsLike, sample_weight: ArrayLike | None) -> None:
         labels = None if y is None else Labels(y, self.unlabeled)
         training = TrainingData.read(type(self).__name__, X, labels, sample_weight)
+        require_no_swamping(training, X)
         schema, search, records = training.schema, self._stepwise(training), []
         with progress_bar(None, "Selecting", "step") as bar:
             for step in search.run(n_forced=_FORCED_FOR_CLUSTERS if y is None else 0):

@@ -49,12 +49,12 @@ def replicate(
 
 
 def impute_means(model: FittedModel, X: TableLike, y: LabelsLike) -> Float[Array, "n columns"]:
-    """Fill the kept columns' missing cells with their conditional means."""
+    """Fill the missing cells with their conditional means."""
     table, values, labels = _read(model, X, y)
     stacked = model.predictor.stacked
     some = take(stacked, np.s_[:: math.ceil(len(stacked.weights) / _IMPUTING_MIXTURES)])
     table[:, model.schema.kept] = Predictor(some, model.groups).impute(values, labels)
-    return table
+    return _with_aside_filled(model, table)
 
 
 def impute_draws(
@@ -68,7 +68,13 @@ def impute_draws(
     for i, completion in enumerate(completions):
         predictor = model.predictor if draws is None else Predictor(take(draws, i), model.groups)
         completion[:, model.schema.kept] = predictor.impute(values, labels, rng)
+        completion[:] = _with_aside_filled(model, completion)
     return completions
+
+
+def _with_aside_filled(model: FittedModel, table: Array) -> Array:
+    relations = model.schema.relations
+    return table if relations is None else relations.filled(table)
 
 
 def _read(

@@ -11,6 +11,7 @@ from bayesgda.core.moments import Moments
 from bayesgda.core.specification import Specification
 from bayesgda.core.structures import Structure
 from bayesgda.data.columns import Span
+from bayesgda.data.relations import Relations
 from bayesgda.data.schema import Schema
 from bayesgda.data.statistics import ClassStatistics
 from bayesgda.data.weights import WeightTotals
@@ -61,21 +62,45 @@ def read_fit(saved: Fields, estimator: str) -> FittedModel | UnfinishedFit:
 
 
 def _write_schema(schema: Schema) -> Fields:
-    return {
+    saved: Fields = {
         "n_columns": schema.n_columns,
         "column_names": schema.names,
         "kept_columns": schema.kept,
         "classes": schema.classes,
     }
+    if (relations := schema.relations) is not None:
+        saved["relations"] = {
+            "columns": relations.columns,
+            "intercepts": relations.intercepts,
+            "tolerances": relations.tolerances,
+            "relative_tolerance": relations.relative_tolerance,
+            "term_relations": relations.term_relations,
+            "term_sources": relations.term_sources,
+            "term_slopes": relations.term_slopes,
+        }
+    return saved
 
 
 def _read_schema(saved: Fields, estimator: str) -> Schema:
+    relations = None
+    if part := saved.get("relations"):
+        relations = Relations(
+            saved["n_columns"],
+            part["columns"],
+            part["intercepts"],
+            part["tolerances"],
+            part["relative_tolerance"],
+            part["term_relations"],
+            part["term_sources"],
+            part["term_slopes"],
+        )
     return Schema(
         estimator,
         saved["n_columns"],
         saved["column_names"],
         saved["kept_columns"],
         saved["classes"],
+        relations,
     )
 
 

@@ -111,8 +111,9 @@ class Problem:
 
     @cached_property
     def groups(self) -> Moments:
-        """The sample's moments by class, or as one group."""
-        return self.sample.moments(self.sample.classes, self.n_classes, self.layout)
+        """The sample's moments by class, or as one group, as starts see them."""
+        classes = self.sample.classes
+        return self.start_rows(classes).moments(classes, self.n_classes, self.layout)
 
     @cached_property
     def centre(self) -> Float[Array, " d"]:

@@ -193,7 +193,9 @@ def _on_rows(
         tables["calibration"] = pd.concat(bins, names=["fit"])
     else:
         for name, fit in fits.items():
-            log_density = np.asarray(fit.schema.apply(fit.density.log_density, X))
+            log_density = np.asarray(
+                fit.schema.apply(fit.density.log_density, X, is_log_density=True)
+            )
             scores[name] = {"log_density": log_density.mean()}
     tables["predictions"] = pd.DataFrame(scores).T.rename_axis("fit")
     tables["disagreements"] = _disagreements(log_proba, bayes.labels, truth, row_index(X, n_rows))

@@ -24,6 +24,8 @@ def uncertainty_table(model: FittedModel, X: TableLike, prob: float) -> xr.Datas
     spread = _spread(model, values, prob)
     entropy = entr(proba).sum(1)
     epistemic = np.clip(spread.information, 0, entropy)
+    typical = typicality(model.density.stacked, values, posterior.seed)
+    typical[model.schema.breaks_a_relation(X)] = 0.0
     variables = {
         "proba": (("row", "label"), proba),
         "lower": (("row", "label"), spread.lower),
@@ -31,7 +33,7 @@ def uncertainty_table(model: FittedModel, X: TableLike, prob: float) -> xr.Datas
         "entropy": ("row", entropy),
         "aleatoric": ("row", entropy - epistemic),
         "epistemic": ("row", epistemic),
-        "typicality": ("row", typicality(model.density.stacked, values, posterior.seed)),
+        "typicality": ("row", typical),
         "effective_size": ("row", spread.effective_size),
     }
     coords = {"row": row_index(X, len(values)).to_numpy(), "label": model.labels}

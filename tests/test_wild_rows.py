@@ -1,0 +1,131 @@
+"""A wild row makes no column look redundant, and is named where it prevents a fit."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from sklearn.base import clone
+from sklearn.metrics import adjusted_rand_score
+from support import load, two
+
+import bayesgda as bg
+from bayesgda.data.training import TrainingData
+
+IRIS, y = load("iris")
+IRIS.index = [f"plant {i}" for i in range(150)]
+GAUSSIAN = [
+    bg.LDA(),
+    bg.QDA(shrinkage="auto"),
+    bg.GDA("EEI"),
+    bg.GMM(3, random_state=0),
+    bg.GMMSearch(random_state=0),
+    bg.GDASearch(),
+    bg.BayesianQDA(),
+    bg.BayesianLDA(prior=bg.NormalInverseWishart()),
+    bg.BayesianGMM(3),
+    bg.VariableSelector(),
+]
+
+
+def spoiled(value, rows=70, columns=slice(None), dtype=float):
+    table = IRIS.astype(dtype)
+    table.iloc[rows, columns] = value
+    return table
+
+
+def kept(table):
+    return TrainingData.read("", table, None, None).schema.kept.tolist()
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_wild_rows_change_no_verdict_on_the_columns(seed):
+    rng = np.random.default_rng(seed)
+    n, d = [(12, 30), (40, 3), (300, 8), (20_000, 4)][seed % 4]
+    units = 10.0 ** rng.integers(-3, 4, d)
+    table = (rng.normal(size=(n, d)) + rng.integers(10, size=d)) * units
+    table[:, 1] = np.arange(n) % 3 == 0
+    rows = rng.choice(n, rng.integers(1, 4), replace=False)
+    table[rows] = rng.choice([-1e12, 1e20, 9.97e36], (len(rows), 1))
+    if seed % 3 == 0 and n > d:
+        table[rng.random((n, d)) < 0.05] = np.nan
+    table = np.column_stack([table, 2.54 * table[:, 0], np.full(n, 7.0)])
+    assert kept(table.astype(rng.choice(["f4", "f8"]))) == list(range(d))
+
+
+@pytest.mark.parametrize("model", GAUSSIAN, ids=lambda model: type(model).__name__)
+@pytest.mark.parametrize(
+    "table",
+    [spoiled(1e20), spoiled(1e8, dtype="f4"), spoiled(1e20, [70, 3, 140]), spoiled(1e20, 70, 2)],
+    ids=["1e20", "float32", "three rows", "one cell"],
+)
+def test_a_row_that_swamps_the_others_is_named(model, table):
+    with pytest.raises(bg.DegenerateFitError, match=r"Row 'plant (70|3)' has 1e\+(20|08) in col"):
+        clone(model).fit(table, y)
+
+
+def test_the_column_is_named_too_and_a_row_of_no_weight_is_not():
+    table, weights = spoiled(1e20, 70, 2).to_numpy(copy=True), np.arange(150) != 3
+    table[3] = 1e30
+    with pytest.raises(bg.DegenerateFitError, match=r"Row 70 has 1e\+20 in column 2"):
+        bg.LDA().fit(table, y, weights)
+
+
+@pytest.mark.parametrize(("model", "value"), [(bg.QDA(), 1e7), (bg.GMM(3, random_state=0), -9999)])
+def test_a_milder_row_is_named_where_the_fit_fails(model, value):
+    with pytest.raises(bg.DegenerateFitError, match="Row 'plant 70'"):
+        clone(model).fit(spoiled(value), y)
+
+
+def test_a_search_names_the_row_that_cost_it_candidates():
+    with pytest.warns(UserWarning, match="Row 'plant 70' has -9999"):
+        bg.GMMSearch([1, 3], covariance_types="VVV", random_state=0).fit(spoiled(-9999))
+
+
+def test_a_failure_on_tame_rows_blames_none():
+    with pytest.raises(bg.DegenerateFitError) as error:
+        bg.QDA().fit(IRIS[:53], y[:53])
+    assert "wild" not in str(error.value)
+
+
+def test_a_row_outside_the_sample_of_a_long_table_is_named():
+    table, labels = two(20_000, 3)
+    table[31_234] = 1e20
+    for model in bg.LDA(), bg.BayesianQDA():
+        with pytest.raises(bg.DegenerateFitError, match="Row 31234 "):
+            model.fit(table, labels)
+
+
+def test_far_classes_clusters_and_long_tails_are_not_wild():
+    table, labels = two(100)
+    labels[:6], table[:6] = 2, table[:6] + 1e9
+    assert bg.QDA().fit(table, labels).score(table, labels) > 0.9
+    pieces = bg.QDA().partial_fit(table[6:], labels[6:]).partial_fit(table[:6], labels[:6])
+    assert pieces.score(table, labels) > 0.9
+    table, labels = two(100)
+    table[:, 1] = np.exp(8 * table[:, 1])
+    assert bg.LDA().fit(table, labels).score(table, labels) > 0.9
+
+
+@pytest.mark.parametrize("edges", [[], [10], [70, 71], [68, 75]], ids=str)
+def test_partial_fit_names_the_row_and_keeps_the_earlier_fit(edges):
+    table, model = spoiled(1e20), bg.QDA()
+    for rows in np.split(np.arange(150), edges):
+        if 70 in rows:
+            with pytest.raises(bg.DegenerateFitError, match="Row 'plant 70'"):
+                model.partial_fit(table.iloc[rows], y[rows])
+        model.partial_fit(IRIS.iloc[rows], y[rows])
+    assert_allclose(model.covariances_, bg.QDA().fit(IRIS, y).covariances_)
+
+
+def test_partial_fit_keeps_the_columns_beside_a_row_that_it_can_fit():
+    table = (IRIS + 3000).astype("f4")
+    table.iloc[70] = -99999
+    model = bg.LDA()
+    for rows in np.split(np.arange(150), [70, 71]):
+        model.partial_fit(table.iloc[rows], y[rows])
+    assert model.kept_features_.tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("value", [1e6, 1e20])
+def test_student_t_components_discount_a_wild_row(value):
+    fitted = bg.GMM(3, df=4, random_state=0).fit(spoiled(value))
+    assert adjusted_rand_score(y, fitted.predict(IRIS)) > 0.85
