@@ -94,3 +94,30 @@ def test_a_worker_lost_in_the_middle_of_em_changes_nothing(client, tmp_path):
     model = bg.GMM(2, init=y, tol=0, max_iter=8)
     assert_allclose(clone(model).fit(lazy).means_, clone(model).fit(X).means_, atol=1e-10)
     assert (tmp_path / "lost").exists()
+
+
+@pytest.mark.parametrize("model", [*CLASSIFIERS, bg.BayesianLDA(), bg.LDA(class_prior="uniform")])
+def test_a_declared_class_has_its_column_before_its_rows(model, tmp_path):
+    X, y = load("iris")
+    names, model = np.unique(y), clone(model)
+    bg.save(model.partial_fit(X[50:100], y[50:100], classes=names[::-1]), tmp_path / "fit.nc")
+    with pytest.raises(NotFittedError, match="two classes"):
+        model.predict(X)
+    bg.save(bg.load(tmp_path / "fit.nc").partial_fit(X[100:], y[100:]), tmp_path / "fit.nc")
+    model = bg.load(tmp_path / "fit.nc")
+    assert model.classes_.tolist() == names.tolist()
+    assert model.means_.shape == (3, 4) and model.decision_function(X).shape == (150, 3)
+    rest = clone(model).partial_fit(X[50:100], y[50:100]).partial_fit(X[100:], y[100:])
+    assert_allclose(model.predict_proba(X[50:])[:, 1:], rest.predict_proba(X[50:]), atol=0.05)
+    assert model.weights_[0] < 0.01
+    assert model.estimate_class_prior(X[50:]).iloc[0] < 0.01
+    model.partial_fit(X[:50], y[:50])
+    assert_allclose(model.covariances_, clone(model).fit(X, y).covariances_, rtol=1e-6)
+
+
+def test_maximum_likelihood_gives_a_class_without_rows_no_probability():
+    X, y = load("iris")
+    model = bg.QDA(shrinkage="auto").partial_fit(X[50:], y[50:], classes=np.unique(y))
+    expected = bg.QDA(shrinkage="auto").fit(X[50:], y[50:])
+    assert_allclose(model.predict_proba(X), np.c_[np.zeros(150), expected.predict_proba(X)])
+    assert_allclose(model.shrinkage_[1:], expected.shrinkage_)

@@ -75,9 +75,21 @@ def test_a_milder_row_is_named_where_the_fit_fails(model, value):
         clone(model).fit(spoiled(value), y)
 
 
-def test_a_search_names_the_row_that_cost_it_candidates():
+@pytest.mark.parametrize(
+    "fit",
+    [
+        bg.LDA().fit,
+        bg.LDA().partial_fit,
+        bg.BayesianQDA(prior=bg.NormalInverseWishart()).fit,
+        bg.GMMSearch([1, 3], covariance_types="VVV", random_state=0).fit,
+        bg.GDASearch(["EEE", "VVV"]).fit,
+        bg.VariableSelector("EEE").fit,
+    ],
+    ids=lambda fit: f"{type(fit.__self__).__name__}.{fit.__name__}",
+)
+def test_a_milder_row_is_named_in_a_warning_where_the_fit_succeeds(fit):
     with pytest.warns(UserWarning, match="Row 'plant 70' has -9999"):
-        bg.GMMSearch([1, 3], covariance_types="VVV", random_state=0).fit(spoiled(-9999))
+        fit(spoiled(-9999), y)
 
 
 def test_a_failure_on_tame_rows_blames_none():
@@ -94,12 +106,16 @@ def test_a_row_outside_the_sample_of_a_long_table_is_named():
             model.fit(table, labels)
 
 
-def test_far_classes_clusters_and_long_tails_are_not_wild():
+def test_a_far_class_is_not_wild():
     table, labels = two(100)
     labels[:6], table[:6] = 2, table[:6] + 1e9
     assert bg.QDA().fit(table, labels).score(table, labels) > 0.9
     pieces = bg.QDA().partial_fit(table[6:], labels[6:]).partial_fit(table[:6], labels[:6])
     assert pieces.score(table, labels) > 0.9
+
+
+@pytest.mark.filterwarnings("ignore:A wild row")
+def test_a_long_tail_is_not_refused():
     table, labels = two(100)
     table[:, 1] = np.exp(8 * table[:, 1])
     assert bg.LDA().fit(table, labels).score(table, labels) > 0.9
@@ -116,6 +132,7 @@ def test_partial_fit_names_the_row_and_keeps_the_earlier_fit(edges):
     assert_allclose(model.covariances_, bg.QDA().fit(IRIS, y).covariances_)
 
 
+@pytest.mark.filterwarnings("ignore:A wild row")
 def test_partial_fit_keeps_the_columns_beside_a_row_that_it_can_fit():
     table = (IRIS + 3000).astype("f4")
     table.iloc[70] = -99999

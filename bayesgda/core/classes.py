@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from bayesgda.backend.arrays import Array, namespace
+from bayesgda.backend.arrays import Array, namespace, safe_divide
 
 
 def allowed_components(
@@ -45,8 +45,11 @@ def class_prior_ratios(
     component_class: Int[Array, " K"],
     class_prior: Float[Array, " classes"] | None,
 ) -> Float[Array, "*batch K"]:
-    """Return what to multiply the weights by, for the classes to have the shares `class_prior`."""
+    """Return what to multiply the weights by, for the classes to have the shares `class_prior`.
+
+    A class of no weight has no estimate, and so stays impossible.
+    """
     if class_prior is None:
         return np.ones_like(weights)
-    ratios = class_prior / sum_by_class(weights, component_class, axis=-1)
+    ratios = safe_divide(class_prior, sum_by_class(weights, component_class, axis=-1))
     return ratios[..., component_class]

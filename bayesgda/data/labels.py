@@ -130,6 +130,16 @@ def encode_labels(
     return np.append(known, -1)[codes]
 
 
+def read_classes(classes: LabelsLike, unlabeled: object) -> np.ndarray:
+    """Return a list of classes sorted, without repeats or the marker of unlabelled rows."""
+    import pandas as pd
+
+    values = np.asarray(pd.factorize(as_labels(classes))[1])
+    if unlabeled is not None and not pd.isna(unlabeled):
+        values = values[np.array([value != unlabeled for value in values.tolist()], dtype=bool)]
+    return sort_labels(values)
+
+
 def require_same_kind(present: np.ndarray, classes: np.ndarray) -> None:
     """Refuse labels that cannot be among `classes`, as only one of the two sets is text."""
     if not _kinds(present) & _kinds(classes):

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from bayesgda.backend.errors import require_memory
 from bayesgda.core.moments import Moments
 from bayesgda.core.scatter import Scatter
@@ -37,7 +39,12 @@ class ClassStatistics(NamedTuple):
 
     def kept_moments(self, schema: Schema) -> Moments:
         """Return the moments of the columns that are modelled."""
-        return self.moments if schema.keeps_all else self.moments.select_features(schema.kept)
+        moments = self.moments if schema.keeps_all else self.moments.select_features(schema.kept)
+        if moments.counts.all():
+            return moments
+        # A class that is yet to come has no mean. The overall one at least follows the units.
+        is_seen = moments.counts[:, None] > 0
+        return moments._replace(means=np.where(is_seen, moments.means, moments.overall()[0]))
 
     def add_earlier(self, schema: Schema, earlier: ClassStatistics, its: Schema) -> ClassStatistics:
         """Merge in the statistics of earlier rows, whose classes are among those of `schema`.
@@ -58,10 +65,10 @@ class ClassStatistics(NamedTuple):
         return ClassStatistics(moments, self.span, self.totals)
 
 
-def with_earlier_classes(training: TrainingData, earlier: Schema) -> TrainingData:
-    """Number the classes of a batch of rows among all that have been seen so far."""
+def with_more_classes(training: TrainingData, others: np.ndarray) -> TrainingData:
+    """Number the classes of a batch of rows among `others` too: earlier ones, or ones to come."""
     own, rows = training.schema.known_classes, training.rows
-    classes = join_labels(earlier.known_classes, own)
+    classes = join_labels(others, own)
     return replace(
         training,
         schema=replace(training.schema, classes=classes),

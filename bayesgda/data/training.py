@@ -44,6 +44,8 @@ class TrainingData:
         Of all the columns, once complete rows have been searched for redundant ones.
     totals : optional
         Of the weights as they were given, those of any earlier rows included.
+    wild_row : optional
+        Describes a row that would dominate a Gaussian fit, for a warning if the fit succeeds.
     """
 
     schema: Schema
@@ -51,6 +53,7 @@ class TrainingData:
     precision: Scalar
     span: Span | None = None
     totals: WeightTotals | None = None
+    wild_row: str | None = None
 
     @classmethod
     def read(
@@ -131,6 +134,17 @@ class TrainingData:
         rows = _noting_gaps(Dataset(self.rows.X, self.rows.labels, weights), schema)
         return TrainingData(schema, rows, self.precision, totals=self.totals).without_redundant()
 
+    def without_empty_rows(self, spec: Specification) -> TrainingData:
+        """Drop the rows that have no cell, if nothing else in a fit would be latent."""
+        rows = self.rows
+        if not rows.has_gaps or spec.df is not None or spec.is_mixture:
+            return self
+        numbered = replace(rows, labels=np.arange(rows.n_rows))
+        weights = np.array(rows.counts)
+        weights[np.concatenate(numbered.map(_empty_rows))] = 0
+        rest = _noting_gaps(replace(rows, weights=weights), self.schema)
+        return self if what_is_latent(spec, rest) else self.reweighted(weights)
+
     def require_observed(self) -> None:
         """Name a column that some class never shows."""
         if not self.rows.has_gaps:
@@ -172,6 +186,10 @@ def _read_weights(
     if earlier is not None:
         totals = earlier.merge(totals)
     return None if given is None else totals.as_counts(given), totals
+
+
+def _empty_rows(chunk: Chunk) -> Int[Array, " m"]:
+    return chunk.classes[np.isnan(chunk.X).all(1)]
 
 
 def _noting_gaps(rows: Dataset, schema: Schema) -> Dataset:

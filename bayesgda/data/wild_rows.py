@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from dataclasses import replace
 
 import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from bayesgda.backend.arrays import Array
-from bayesgda.backend.errors import DegenerateFitError, warn
+from bayesgda.backend.errors import DegenerateFitError
 from bayesgda.backend.trees import take
 from bayesgda.core.moments import Moments
 from bayesgda.data.bulk import WILD, Bulk, WildCells
@@ -19,11 +20,12 @@ from bayesgda.data.labels import read_weights
 from bayesgda.data.tables import TableLike, read_table, row_index
 from bayesgda.data.training import TrainingData
 
+_DOMINANT = 1e3  # widths, at which a row weighs as much in a variance as half a million others
 _SWAMPING = 1e7  # widths, whose square leaves a sum only two digits of an ordinary cell's
-_ISOLATED = 1e3  # widths, from which a row would need a component of its own
 _MOST_VALUES = 10  # far cells with more distinct values than this are a cluster or a tail,
 _MOST_SHARE = 0.25  # and so are those in more than this share of their class
 _N_PROBED = 8  # rows, whose differences are enough to clear a clean table
+_INFLATED = 30  # widths, which a standard deviation seldom exceeds unless a few rows set it
 
 
 class WildRowError(DegenerateFitError):
@@ -44,81 +46,76 @@ def blame_wild_row(error: Exception, X: TableLike, sample_weight: ArrayLike | No
         ) from error
 
 
-def require_no_swamping(
+def checked_for_gaussians(
     training: TrainingData, X: TableLike, moments: Moments | None = None
-) -> None:
-    """Refuse a few rows so far out that the others vanish from a Gaussian's sums of squares.
+) -> TrainingData:
+    """Refuse a few rows that would swamp a Gaussian fit, and note any that would dominate it.
 
     The classes' `moments`, over all columns, clear a clean table without a pass over it.
     """
     rows, n_classes = training.rows, max(len(training.schema.class_names), 1)
-    if moments is None or _may_be_swamped(rows, moments.squares.sum(0)[training.schema.kept]):
-        totals = class_totals(rows.classes, n_classes, rows.weights)
-        _refuse_swamping(training, X, Bulk.of(rows), totals)
+    if moments is not None:
+        variances = moments.within()[training.schema.kept]
+        if not _is_inflated(variances, _rough_widths(rows)):
+            return training
+    totals = class_totals(rows.classes, n_classes, rows.weights)
+    return _checked(training, X, Bulk.of(rows), totals)
 
 
-def require_no_swamping_batch(
-    batch: TrainingData,
-    X: TableLike,
-    moments: Moments,
-    earlier: Span | None,
-) -> None:
+def checked_batch(
+    batch: TrainingData, X: TableLike, moments: Moments, earlier: Span | None
+) -> TrainingData:
     """Do the same for more rows, given the moments of all so far and the span of the others."""
     bulk = bulk_of(batch.rows, earlier)
-    if _exceeds(moments.squares.sum(0), bulk.widths):
-        _refuse_swamping(batch, X, bulk, moments.counts)
+    if not _is_inflated(moments.within(), bulk.widths):
+        return batch
+    return _checked(batch, X, bulk, moments.counts)
 
 
-def warn_of_isolated_row(training: TrainingData, X: TableLike) -> None:
-    """Name a row that may be why a search over mixtures excluded some of its candidates."""
-    rows = training.rows
-    totals = np.array([rows.total_weight])
-    if description := _describe_strays(training, X, Bulk.of(rows), totals, _ISOLATED):
-        warn(f"Candidates were excluded, perhaps for a wild row. {description}", UserWarning)
-
-
-def _may_be_swamped(rows: Dataset, squares: Float[Array, " d"]) -> bool:
+def _rough_widths(rows: Dataset) -> Float[Array, " d"]:
+    """Return a low difference between a few rows, which costs far less than a `Bulk`."""
     probe = rows.load(slice(None, None, rows.n_rows // _N_PROBED + 1)).X
-    gaps = np.abs(probe[1:] - probe[:-1])
     if len(probe) < _N_PROBED // 2:  # as rows of no weight were passed over
-        return True
-    return _exceeds(squares, gaps.min(0, initial=np.inf, where=gaps > 0))
+        return np.zeros(rows.n_features)
+    gaps = np.abs(probe[1:] - probe[:-1])
+    gaps[gaps == 0] = np.inf
+    gaps.sort(axis=0)
+    least, third = gaps[0], gaps[2]  # the least is often small by chance, but ties leave no third
+    return np.where(third < np.inf, third, least)
 
 
-def _exceeds(squares: Float[Array, " d"], widths: Float[Array, " d"]) -> bool:
-    """Leave a factor of ten in hand, as the widths are rough."""
-    return bool((np.sqrt(squares) > _SWAMPING / 10 * widths).any())
+def _is_inflated(variances: Float[Array, " d"], widths: Float[Array, " d"]) -> bool:
+    return bool((variances > (_INFLATED * widths) ** 2).any())
 
 
-def _refuse_swamping(
+def _checked(
     training: TrainingData, X: TableLike, bulk: Bulk, totals: Float[Array, " classes"]
-) -> None:
-    if description := _describe_strays(training, X, bulk, totals, _SWAMPING):
+) -> TrainingData:
+    rows, names = training.rows, training.schema.identify()
+    cells = bulk.wild_cells(rows)
+    if swamping := _strays(cells, _SWAMPING, rows, totals):
         raise WildRowError(
-            f"A wild row leaves the others as rounding error in a Gaussian fit. {description}"
+            "A wild row leaves the others as rounding error in a Gaussian fit."
+            f" {_describe(swamping, bulk, X, rows.n_rows, names)}"
         )
+    if dominant := _strays(cells, _DOMINANT, rows, totals):
+        return replace(training, wild_row=_describe(dominant, bulk, X, rows.n_rows, names))
+    return training
 
 
-def _describe_strays(
-    training: TrainingData, X: TableLike, bulk: Bulk, totals: Float[Array, " classes"], reach: float
-) -> str | None:
-    """Describe the few rows, if any, that lie alone and over `reach` widths out."""
-    rows = training.rows
-    cells = _beyond_a_gulf(bulk.wild_cells(rows), reach)
-    labels, weights = rows.classes[cells.rows], rows.counts[cells.rows]
-    far_totals = class_totals(labels, len(totals), weights)
-    is_stray = (labels < 0) | (far_totals[labels] <= _MOST_SHARE * totals[labels])
-    cells = take(cells, is_stray)
-    if not 0 < len(np.unique(cells.values)) <= _MOST_VALUES:
-        return None
-    return _describe(cells, bulk, X, rows.n_rows, training.schema.identify())
-
-
-def _beyond_a_gulf(cells: WildCells, reach: float) -> WildCells:
-    """Return the cells that are `reach` widths out, with no long tail that leads up to them."""
+def _strays(
+    cells: WildCells, reach: float, rows: Dataset, totals: Float[Array, " classes"]
+) -> WildCells | None:
+    """Return the cells over `reach` widths out, if they are few and no long tail leads to them."""
     ordered = np.sort(np.append(cells.distances, WILD))
-    is_gulf = ordered[1:] / (reach / WILD) > ordered[:-1]
-    return take(cells, cells.distances >= ordered[1:][is_gulf].min(initial=np.inf))
+    is_past_a_gulf = ordered[1:] / (reach / WILD) > ordered[:-1]
+    cells = take(cells, cells.distances >= ordered[1:][is_past_a_gulf].min(initial=np.inf))
+    if not len(cells.rows):
+        return None
+    labels = rows.classes[cells.rows]
+    far_totals = class_totals(labels, len(totals), rows.counts[cells.rows])
+    cells = take(cells, (labels < 0) | (far_totals[labels] <= _MOST_SHARE * totals[labels]))
+    return cells if 0 < len(np.unique(cells.values)) <= _MOST_VALUES else None
 
 
 def _describe(

@@ -15,8 +15,9 @@ from bayesgda.data.labels import ByClass, LabelsLike
 from bayesgda.data.statistics import ClassStatistics
 from bayesgda.data.tables import TableLike
 from bayesgda.data.training import TrainingData, what_is_latent
-from bayesgda.data.wild_rows import require_no_swamping
+from bayesgda.data.wild_rows import checked_for_gaussians
 from bayesgda.estimators.bayesian import Bayesian
+from bayesgda.estimators.cautions import with_cautions
 from bayesgda.estimators.classifier import Classifier
 from bayesgda.fitted.model import FittedModel
 from bayesgda.mle.enough_rows import require_rows
@@ -118,18 +119,19 @@ class BayesianGDA(Classifier, Bayesian):
     def _fit(self, X: TableLike, y: LabelsLike, sample_weight: ArrayLike | None) -> None:
         training = self._read_training(X, y, sample_weight)
         training.require_observed()
+        training = training.without_empty_rows(self._specification(training.schema))
         spec = self._specification(training.schema)
         if not what_is_latent(spec, training.rows):
             statistics = ClassStatistics.of(training, *self._scatters_needed(spec))
-            require_no_swamping(training, X, statistics.moments)
-            self.hold(self._fit_statistics(statistics, training, spec))
+            training = checked_for_gaussians(training, X, statistics.moments)
+            self.hold(with_cautions(self._fit_statistics(statistics, training, spec), training))
             return
         if spec.df is None:
-            require_no_swamping(training, X)
+            training = checked_for_gaussians(training, X)
         is_stacked = self._is_stacked()
         require_rows(training, spec)
         posterior = fit_rows(training, spec, read_prior(self.prior), self._settings())
-        model = FittedModel.of_posterior(training.schema, spec, posterior)
+        model = with_cautions(FittedModel.of_posterior(training.schema, spec, posterior), training)
         self._warn_about(model, training.rows.total_weight)
         self.hold(replace(model, stack=fit_stack(training, model.spec)) if is_stacked else model)
 

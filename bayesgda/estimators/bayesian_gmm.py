@@ -14,6 +14,7 @@ from bayesgda.backend.random import Seed
 from bayesgda.data.labels import LabelsLike
 from bayesgda.data.tables import TableLike
 from bayesgda.estimators.bayesian import Bayesian
+from bayesgda.estimators.cautions import with_cautions
 from bayesgda.estimators.clusterer import Clusterer
 from bayesgda.fitted.clustering import co_clustering
 from bayesgda.fitted.model import FittedModel
@@ -111,7 +112,7 @@ class BayesianGMM(Clusterer, Bayesian):
             posterior = fit_rows(training, spec, prior, settings)
         model = FittedModel.of_posterior(training.schema, spec, posterior)
         self._warn_about(model, training.rows.total_weight, cautions)
-        self.hold(model)
+        self.hold(with_cautions(model, training))
 
     @property
     def n_components_(self) -> int:

@@ -21,9 +21,9 @@ from bayesgda.data.columns import span_of
 from bayesgda.data.labels import (
     ByClass,
     LabelsLike,
-    as_labels,
     positions,
     read_class_prior,
+    read_classes,
     read_counts,
     read_labels,
     read_numbers,
@@ -31,10 +31,11 @@ from bayesgda.data.labels import (
     require_same_kind,
 )
 from bayesgda.data.schema import Schema
-from bayesgda.data.statistics import ClassStatistics, with_earlier_classes
+from bayesgda.data.statistics import ClassStatistics, with_more_classes
 from bayesgda.data.tables import TableLike, require_spread, row_index
 from bayesgda.data.training import Labels, TrainingData, require_classes, what_is_latent
-from bayesgda.data.wild_rows import require_no_swamping_batch
+from bayesgda.data.wild_rows import checked_batch
+from bayesgda.estimators.cautions import warn_of_wild_row
 from bayesgda.estimators.predictions import MixtureEstimator
 from bayesgda.fitted.decisions import least_cost, most_likely_shares
 from bayesgda.fitted.model import FittedModel, UnfinishedFit
@@ -109,16 +110,20 @@ class Classifier(ClassifierMixin, MixtureEstimator):
         X, y, sample_weight
             As in `fit`.
         classes : array-like, optional
-            If given, any other label is an error.
+            If given, any other label is an error, and all of these are in `classes_` from now on.
+            Until a class has rows, maximum likelihood gives it probability zero, and a Bayesian
+            fit what its prior implies.
         """
         batch, held = self._read_batch(X, y, classes, sample_weight), self.held()
         before = None if held is None or held.statistics is None else held.statistics.span
         span, kept = span_of(batch.rows, batch.precision, before)
         require_spread(span.spreads(), batch.schema.identify())
         statistics = self._statistics_so_far(replace(batch, span=span))
-        require_no_swamping_batch(batch, X, statistics.moments, before)
+        batch = checked_batch(batch, X, statistics.moments, before)
+        warn_of_wild_row(batch)
         try:
-            require_classes(batch.schema)
+            seen = batch.schema.known_classes[statistics.moments.counts > 0]
+            require_classes(replace(batch.schema, classes=seen))
             self._checked_class_prior(batch.schema)
             training = batch.keeping(kept, span)
             earlier = self._model if self.__sklearn_is_fitted__() else None
@@ -145,10 +150,11 @@ class Classifier(ClassifierMixin, MixtureEstimator):
         if latent := what_is_latent(self._specification(batch.schema), batch.rows):
             raise ValueError(f"partial_fit cannot handle {latent}; use fit.")
         if classes is not None:
-            allowed = np.asarray(as_labels(classes))
+            allowed = read_classes(classes, self.unlabeled)
             if (positions(batch.schema.known_classes, allowed) < 0).any():
                 raise ValueError(f"y has labels outside classes={allowed.tolist()}.")
-        return batch if like is None else with_earlier_classes(batch, like)
+            batch = with_more_classes(batch, allowed)
+        return batch if like is None else with_more_classes(batch, like.known_classes)
 
     def _statistics_so_far(self, batch: TrainingData) -> ClassStatistics:
         own = ClassStatistics.of(batch, *self._scatters_needed(self._specification(batch.schema)))

@@ -14,7 +14,7 @@ from bayesgda.data.labels import LabelsLike, read_weights
 from bayesgda.data.schema import Schema
 from bayesgda.data.tables import TableLike
 from bayesgda.data.training import TrainingData
-from bayesgda.data.wild_rows import require_no_swamping
+from bayesgda.data.wild_rows import checked_for_gaussians
 from bayesgda.estimators.predictions import MixtureEstimator
 
 
@@ -42,7 +42,7 @@ class Clusterer(MixtureEstimator):
     def _read_training(self, X: TableLike, sample_weight: ArrayLike | None) -> TrainingData:
         training = TrainingData.read(type(self).__name__, X, None, sample_weight)
         if self.df is None:
-            require_no_swamping(training, X)
+            training = checked_for_gaussians(training, X)
         return training
 
     def _specification(self, schema: Schema, n_components: int) -> Specification:

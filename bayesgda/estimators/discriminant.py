@@ -23,11 +23,12 @@ from bayesgda.data.schema import Schema
 from bayesgda.data.statistics import ClassStatistics
 from bayesgda.data.tables import TableLike
 from bayesgda.data.training import TrainingData
-from bayesgda.data.wild_rows import require_no_swamping
+from bayesgda.data.wild_rows import checked_for_gaussians
+from bayesgda.estimators.cautions import with_cautions
 from bayesgda.estimators.classifier import Classifier
 from bayesgda.estimators.likelihood import MaximumLikelihood, warn_about_estimate
 from bayesgda.fitted.model import FittedModel
-from bayesgda.mle.classifier import fit_classifier, fit_moments
+from bayesgda.mle.classifier import fit_classes_seen, fit_classifier
 
 
 class GDA(Classifier, MaximumLikelihood):
@@ -107,10 +108,11 @@ class GDA(Classifier, MaximumLikelihood):
         spec = self._specification(training.schema)
         estimate, statistics = fit_classifier(training, spec, self.random_state)
         if spec.df is None:
-            require_no_swamping(training, X, None if statistics is None else statistics.moments)
+            moments = None if statistics is None else statistics.moments
+            training = checked_for_gaussians(training, X, moments)
         model = FittedModel.of_estimate(training.schema, spec, estimate, statistics)
         warn_about_estimate(model)
-        self.hold(model)
+        self.hold(with_cautions(model, training))
 
     def _fit_statistics(
         self,
@@ -120,7 +122,7 @@ class GDA(Classifier, MaximumLikelihood):
         earlier: FittedModel | None = None,
     ) -> FittedModel:
         schema = training.schema
-        estimate = fit_moments(statistics.kept_moments(schema), spec, schema)
+        estimate = fit_classes_seen(statistics.kept_moments(schema), spec, schema)
         return FittedModel.of_estimate(schema, spec, estimate, statistics)
 
     def _scatters_needed(self, spec: Specification) -> tuple[type[Scatter], bool]:

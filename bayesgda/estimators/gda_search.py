@@ -16,7 +16,8 @@ from bayesgda.core.structures import parse_structures
 from bayesgda.data.labels import ByClass, LabelsLike, read_class_prior
 from bayesgda.data.tables import TableLike
 from bayesgda.data.training import Labels, TrainingData
-from bayesgda.data.wild_rows import require_no_swamping
+from bayesgda.data.wild_rows import checked_for_gaussians
+from bayesgda.estimators.cautions import with_cautions
 from bayesgda.estimators.discriminant import GDA
 from bayesgda.estimators.search import ModelSearch
 from bayesgda.report.page import Page
@@ -116,7 +117,7 @@ class GDASearch(ModelSearch):
         criterion = require_choice(self.criterion, "criterion", ("auto", "bic", "cv"))
         training = TrainingData.read(GDA.__name__, X, Labels(y, self.unlabeled), sample_weight)
         if self.df is None:
-            require_no_swamping(training, X)
+            training = checked_for_gaussians(training, X)
         schema = training.schema
         options = SharedOptions(
             df=require_df(self.df),
@@ -129,6 +130,7 @@ class GDASearch(ModelSearch):
         folds = read_folds(self.cv, training) if criterion == "cv" else []
         splits = read_splits(self.cv, training) if criterion == "auto" else None
         result = ClassifierSearch(training, names, options, folds, splits).run(choices)
+        result = result._replace(best=with_cautions(result.best, training))
         winner = GDA(
             shrinkage=self.shrinkage,
             class_prior=self.class_prior,

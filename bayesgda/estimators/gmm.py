@@ -9,6 +9,7 @@ from bayesgda.backend.random import Seed
 from bayesgda.core.mixture import Mixture
 from bayesgda.data.labels import LabelsLike
 from bayesgda.data.tables import TableLike
+from bayesgda.estimators.cautions import with_cautions
 from bayesgda.estimators.clusterer import Clusterer
 from bayesgda.estimators.likelihood import MaximumLikelihood, warn_about_estimate
 from bayesgda.fitted.model import FittedModel
@@ -98,4 +99,4 @@ class GMM(Clusterer, MaximumLikelihood):
             estimate = fit_mixture_from(training, spec, effort, self.init)
         model = FittedModel.of_estimate(training.schema, spec, estimate)
         warn_about_estimate(model, expects_convergence=effort.tol > 0)
-        self.hold(model)
+        self.hold(with_cautions(model, training))

@@ -15,7 +15,8 @@ from bayesgda.core.structures import parse_structures
 from bayesgda.data.labels import LabelsLike
 from bayesgda.data.tables import TableLike
 from bayesgda.data.training import TrainingData
-from bayesgda.data.wild_rows import require_no_swamping, warn_of_isolated_row
+from bayesgda.data.wild_rows import checked_for_gaussians
+from bayesgda.estimators.cautions import with_cautions
 from bayesgda.estimators.gmm import GMM
 from bayesgda.estimators.likelihood import warn_about_estimate
 from bayesgda.estimators.search import ModelSearch
@@ -92,12 +93,11 @@ class GMMSearch(ModelSearch):
         sizes, df = require_counts(asked, "n_components"), require_df(self.df)
         training = TrainingData.read(GMM.__name__, X, None, sample_weight)
         if df is None:
-            require_no_swamping(training, X)
+            training = checked_for_gaussians(training, X)
         schema, rng = training.schema, np.random.default_rng(self.random_state)
         names = parse_structures(self.covariance_types, schema.n_columns, schema.n_features)
         result = search_mixtures(training, names, sizes, df, criterion, rng)
-        if df is None and any(record["excluded"] for record in result.records):
-            warn_of_isolated_row(training, X)
         warn_about_estimate(result.best)
+        result = result._replace(best=with_cautions(result.best, training))
         winner = GMM(df=self.df, random_state=self.random_state)
         self._adopt(result, winner, criterion, ("covariance_type", "n_components"))

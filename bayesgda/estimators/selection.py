@@ -24,8 +24,9 @@ from bayesgda.core.structures import parse_structures
 from bayesgda.data.labels import LabelsLike
 from bayesgda.data.tables import TableLike
 from bayesgda.data.training import Labels, TrainingData
-from bayesgda.data.wild_rows import require_no_swamping
+from bayesgda.data.wild_rows import checked_for_gaussians
 from bayesgda.estimators.base import Estimator
+from bayesgda.estimators.cautions import warn_of_wild_row
 from bayesgda.selection.stepwise import Best, Step, Stepwise, best_classifier, best_clustering
 
 _DEFAULT_SIZES = range(2, 7)
@@ -116,7 +117,7 @@ class VariableSelector(SelectorMixin, Estimator):
     def _fit(self, X: TableLike, y: LabelsLike, sample_weight: ArrayLike | None) -> None:
         labels = None if y is None else Labels(y, self.unlabeled)
         training = TrainingData.read(type(self).__name__, X, labels, sample_weight)
-        require_no_swamping(training, X)
+        training = checked_for_gaussians(training, X)
         schema, search, records = training.schema, self._stepwise(training), []
         with progress_bar(None, "Selecting", "step") as bar:
             for step in search.run(n_forced=_FORCED_FOR_CLUSTERS if y is None else 0):
@@ -128,6 +129,7 @@ class VariableSelector(SelectorMixin, Estimator):
             del best_params["n_components"]
         chosen = replace(schema, kept=schema.kept[np.array(sorted(search.chosen), int)])
         names = np.array(schema.names, dtype=object) if schema.has_text_names else None
+        warn_of_wild_row(training)
         self.hold(chosen.is_kept, names, steps.rename_axis("step"), best_params)
 
     def hold(

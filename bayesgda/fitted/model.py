@@ -17,6 +17,7 @@ from bayesgda.core.prediction import Predictor
 from bayesgda.core.specification import Specification
 from bayesgda.core.structures import Structure
 from bayesgda.data.labels import LabelsLike
+from bayesgda.data.pairs import UnseenPairs
 from bayesgda.data.schema import Schema
 from bayesgda.data.statistics import ClassStatistics
 from bayesgda.mle.estimate import Estimate
@@ -41,6 +42,8 @@ class FittedModel:
         Where the classes' moments are all that the fit depends on, so that rows can be added.
     class_prior, unlabeled : optional
         The two options that are read at prediction, and so may change without a new fit.
+    unseen_pairs : optional
+        Columns that no training row showed together.
     """
 
     schema: Schema
@@ -52,6 +55,7 @@ class FittedModel:
     statistics: ClassStatistics | None = None
     class_prior: Float[Array, " classes"] | None = None
     unlabeled: object = None
+    unseen_pairs: UnseenPairs | None = None
 
     @classmethod
     def of_estimate(

@@ -11,6 +11,7 @@ from bayesgda.core.moments import Moments
 from bayesgda.core.specification import Specification
 from bayesgda.core.structures import Structure
 from bayesgda.data.columns import Span
+from bayesgda.data.pairs import UnseenPairs
 from bayesgda.data.relations import Relations
 from bayesgda.data.schema import Schema
 from bayesgda.data.statistics import ClassStatistics
@@ -41,6 +42,8 @@ def write_fit(fit: FittedModel | UnfinishedFit) -> Fields:
         saved["posterior"] = _write_posterior(fit.posterior)
     if fit.stack is not None:
         saved["stack"] = write_stack(fit.stack)
+    if (pairs := fit.unseen_pairs) is not None:
+        saved["unseen_pairs"] = {"count": pairs.n_pairs, "first": pairs.first}
     return saved
 
 
@@ -51,13 +54,24 @@ def read_fit(saved: Fields, estimator: str) -> FittedModel | UnfinishedFit:
         return UnfinishedFit(schema, _read_statistics(saved["statistics"]), saved["unfinished"])
     spec = _read_specification(saved["model"])
     statistics = _read_statistics(saved["statistics"]) if "statistics" in saved else None
+    pairs = None
+    if part := saved.get("unseen_pairs"):
+        pairs = UnseenPairs(part["count"], part["first"])
     if "maximum" in saved:
         estimate = _read_estimate(saved["maximum"], saved)
-        return FittedModel.of_estimate(schema, spec, estimate, statistics)
+        return replace(
+            FittedModel.of_estimate(schema, spec, estimate, statistics), unseen_pairs=pairs
+        )
     posterior = _read_posterior(saved["posterior"], spec, schema.n_features)
     stack = read_stack(saved["stack"], spec) if "stack" in saved else None
     return FittedModel(
-        schema, spec, saved["mixture"], posterior=posterior, stack=stack, statistics=statistics
+        schema,
+        spec,
+        saved["mixture"],
+        posterior=posterior,
+        stack=stack,
+        statistics=statistics,
+        unseen_pairs=pairs,
     )
 
 

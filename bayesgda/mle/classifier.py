@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from bayesgda.backend.errors import DegenerateFitError
 from bayesgda.backend.random import Seed
+from bayesgda.backend.trees import take
 from bayesgda.core.likelihood import log_likelihood
 from bayesgda.core.moments import Moments
 from bayesgda.core.scatter import DiagonalScatter
@@ -52,6 +55,27 @@ def fit_moments(moments: Moments, spec: Specification, schema: Schema) -> Estima
         return Estimate(mixture, maximum.log_likelihood(moments), n_iter, converged=True)
     value = float(log_likelihood(mixture, moments))
     return Estimate(mixture, value, n_iter, converged=True, shrinkage=shrinkage.amount)
+
+
+def fit_classes_seen(moments: Moments, spec: Specification, schema: Schema) -> Estimate:
+    """Do as `fit_moments` where some classes may have no rows yet.
+
+    Those get no weight. Their covariance is that of the largest class, which keeps the structure.
+    """
+    seen = np.flatnonzero(moments.counts)
+    if len(seen) == spec.n_classes:
+        return fit_moments(moments, spec, schema)
+    moments = moments.in_layout(moments.layout, pooled=False)
+    estimate = fit_moments(
+        moments.select(seen),
+        replace(spec, n_subclasses=(1,) * len(seen)),
+        replace(schema, classes=schema.known_classes[seen]),
+    )
+    models = np.full(spec.n_classes, moments.counts[seen].argmax())
+    models[seen] = np.arange(len(seen))
+    weights = moments.counts / moments.counts.sum()
+    mixture = estimate.mixture.select(models).replace(weights=weights, means=moments.means)
+    return estimate._replace(mixture=mixture, shrinkage=take(estimate.shrinkage, models))
 
 
 def _fit_by_em(training: TrainingData, spec: Specification, random_state: Seed) -> Estimate:

@@ -102,6 +102,9 @@ def _model_facts(model: FittedModel) -> dict[str, str]:
         if len(aside) > MOST_COLUMNS:
             listed += f" and {len(aside) - MOST_COLUMNS} more"
         facts["Set aside"] = f"{listed} (constant or redundant)"
+    if model.unseen_pairs is not None:
+        pairs = model.unseen_pairs.describe(schema)
+        facts["Not identified"] = f"covariance of {pairs} (never observed together)"
     return facts
 
 

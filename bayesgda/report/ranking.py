@@ -149,8 +149,9 @@ def _prepare(
         training = whole.reweighted(weights)
         training.require_observed()
         structure = Structure.parse(model.spec.structure.code, training.schema.n_features)
+        spec = replace(model.spec, structure=structure)
         with serial_blas():
-            stack = fit_stack(training, replace(model.spec, structure=structure))
+            stack = fit_stack(training.without_empty_rows(spec), spec)
         return replace(model, schema=training.schema, stack=stack)
 
     return LeaveOneOut(model, table, data, refit, max_refits)

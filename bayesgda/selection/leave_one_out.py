@@ -73,6 +73,8 @@ class LeaveOneOut:
         self._in_folds("refit", self._score_by_refit)
 
     def _try_posterior_shortcuts(self, posterior: Posterior) -> None:
+        if self.model.statistics is not None and self.data.has_gaps:
+            return  # the fit dropped its empty rows, which a shortcut would take out again
         rows = self._chunk(self.rows)
         if self.model.has_closed_form:
             if posterior.prior_is_fixed:
