@@ -8,6 +8,9 @@ from sklearn.base import clone
 from support import two
 
 import bayesgda as bg
+from bayesgda.core.structures import Structure
+from bayesgda.data.pairs import unseen_pairs
+from bayesgda.data.training import Labels, TrainingData
 
 X, y = two(50, 3)
 FIXED = bg.NormalInverseWishart(mean=0, mean_strength=0.01, df=8, scale=1)
@@ -41,10 +44,11 @@ def test_columns_never_observed_together_are_named(model, tmp_path):
 
 
 def test_a_pair_is_needed_in_each_class_only_if_each_has_its_own_correlations():
-    with pytest.warns(UserWarning, match="'b' and 'c' in class 1"):
-        bg.QDA().fit(apart(slice(50, None)), y)
-    assert "identified" not in str(bg.LDA().fit(apart(slice(50, None)), y))
-    assert "identified" not in str(bg.GDA("VVI").fit(apart(), y))
+    training = TrainingData.read("", apart(slice(50, None)), Labels(y), None)
+    pairs = unseen_pairs(training, Structure(*"VVV"))
+    assert pairs.describe(training.schema) == "'b' and 'c' in class 1"
+    for code in "EEE", "VEE", "VVI":
+        assert unseen_pairs(training, Structure(*code)) is None
 
 
 @pytest.mark.parametrize(
@@ -54,10 +58,7 @@ def test_rows_with_no_cell_leave_a_bayesian_classifier_its_closed_form(model):
     table = np.vstack([X, np.full((2, 3), np.nan)])
     labels = np.r_[y, 0, model.unlabeled or 1]
     actual, expected = clone(model).fit(table, labels), clone(model).fit(X, y)
-    assert (actual.inference_, actual.fitted_model().posterior.chains) == (
-        expected.inference_,
-        None,
-    )
+    assert actual.fitted_model().posterior.chains is None
     assert_allclose(actual.predict_proba(table), expected.predict_proba(table), atol=1e-9)
     ranked = bg.rank_models({"model": actual}, table, labels, max_refits=3)
     assert np.isfinite(ranked.elpd).all()

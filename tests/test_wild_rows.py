@@ -4,11 +4,14 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
 from sklearn.metrics import adjusted_rand_score
 from support import load, two
 
 import bayesgda as bg
+from bayesgda.data.dataset import Dataset
 from bayesgda.data.training import TrainingData
+from bayesgda.mle.problem import Problem
 
 IRIS, y = load("iris")
 IRIS.index = [f"plant {i}" for i in range(150)]
@@ -132,6 +135,16 @@ def test_partial_fit_names_the_row_and_keeps_the_earlier_fit(edges):
     assert_allclose(model.covariances_, bg.QDA().fit(IRIS, y).covariances_)
 
 
+@pytest.mark.parametrize("place", [0, 1, 2, 5])
+def test_partial_fit_owns_up_to_a_row_that_came_too_early_to_be_known(place):
+    order, model = np.random.default_rng(0).permutation(150)[:30], bg.LDA()
+    table = spoiled(1e20, order[place])
+    for row in order:
+        model.partial_fit(table.iloc[[row]], y[[row]])
+    with pytest.raises(NotFittedError, match="One of the first rows"):
+        model.predict(IRIS)
+
+
 @pytest.mark.filterwarnings("ignore:A wild row")
 def test_partial_fit_keeps_the_columns_beside_a_row_that_it_can_fit():
     table = (IRIS + 3000).astype("f4")
@@ -146,3 +159,16 @@ def test_partial_fit_keeps_the_columns_beside_a_row_that_it_can_fit():
 def test_student_t_components_discount_a_wild_row(value):
     fitted = bg.GMM(3, df=4, random_state=0).fit(spoiled(value))
     assert adjusted_rand_score(y, fitted.predict(IRIS)) > 0.85
+
+
+@pytest.mark.slow
+def test_shrinkage_and_a_rare_flag_leave_student_t_components_robust_on_a_long_table():
+    table, labels = two(10_000, 3)
+    table[:, 2] = np.arange(20_000) % 41 == 0
+    wild = table.copy()
+    wild[123] = 1e20
+    model = bg.QDA(df=4, shrinkage="auto")
+    for rows in slice(None), slice(None, None, 3):
+        assert model.fit(wild[rows, :2], labels[rows]).score(table[:, :2], labels) > 0.95
+    centre = Problem(Dataset(wild[::3]), df=4).centre
+    assert np.abs(centre - table.mean(0)).max() < 0.2

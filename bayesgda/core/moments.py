@@ -118,9 +118,9 @@ class Moments(NamedTuple):
             masses=masses,
         )
 
-    def times(self, factor: float) -> Moments:
-        """Return the moments with every row's weight multiplied by `factor`."""
-        scatters = self.scatters.times(np.array([factor]))
+    def times(self, factor: Scalar) -> Moments:
+        """Return the moments with the weights multiplied by one factor, or one a component."""
+        scatters = self.scatters.times(np.atleast_1d(factor))
         return Moments(factor * self.counts, self.means, scatters, factor * self.masses)
 
     def without(self, part: Moments) -> Moments:

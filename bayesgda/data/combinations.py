@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from scipy.linalg import solve_triangular
 
 from bayesgda.backend.arrays import Array, Scalar
@@ -49,10 +49,16 @@ def as_relations(found: list[Combination], n_columns: int, precision: Scalar) ->
     )
 
 
+def constants(values: Float[Array, " d"], is_constant: Bool[Array, " d"]) -> list[Combination]:
+    """Return the marked columns as constants of these values."""
+    return [Combination(j, float(values[j])) for j in np.flatnonzero(is_constant).tolist()]
+
+
 def combinations(span: Span, kept: Int[Array, " kept"]) -> list[Combination]:
     """Express every other column of complete rows in the `kept` ones."""
-    spreads, is_kept = span.spreads(), np.isin(np.arange(len(span.mean)), kept)
-    found = [Combination(j, span.mean[j]) for j in np.flatnonzero(~is_kept & (spreads == 0))]
+    spreads, is_kept = span.spreads(), np.zeros(len(span.mean), bool)
+    is_kept[kept] = True
+    found = constants(span.mean, ~is_kept & (spreads == 0))
     aside = np.flatnonzero(~is_kept & (spreads > 0))
     if not len(aside):
         return found
@@ -60,7 +66,7 @@ def combinations(span: Span, kept: Int[Array, " kept"]) -> list[Combination]:
     sources = np.arange(len(spreads))
     sources[varying] = varying[originals(units[:, varying], noise[varying])]
     is_copy = is_kept[sources[aside]]
-    for column in aside[is_copy]:
+    for column in aside[is_copy].tolist():
         source = sources[[column]]
         found.append(
             _combination(span, spreads, column, source, units[:, column] @ units[:, source])
@@ -77,7 +83,7 @@ def sums(span: Span, kept: Int[Array, " kept"], aside: Int[Array, " m"]) -> list
     inverse = solve_triangular(triangle, np.eye(len(kept)))
     own_parts = 1 / np.linalg.norm(inverse, axis=1)  # of each column, which no other could supply
     found = []
-    for column, slopes in zip(aside, (inverse @ basis.T @ units[:, aside]).T, strict=True):
+    for column, slopes in zip(aside.tolist(), (inverse @ basis.T @ units[:, aside]).T, strict=True):
         is_term = np.abs(slopes) * own_parts > noise[column] + noise[kept] @ np.abs(slopes)
         if is_term.any() and not is_term.all():
             fewer = np.linalg.lstsq(units[:, kept[is_term]], units[:, column])[0]
@@ -97,7 +103,7 @@ def _combination(
     slopes = np.array([_rounded(slope, _FITTING_ERROR * abs(slope)) for slope in slopes.tolist()])
     size = np.abs(slopes) @ (np.abs(span.mean[sources]) + spreads[sources]) + abs(span.mean[column])
     intercept = _rounded(span.mean[column] - slopes @ span.mean[sources], ROUNDING * size)
-    return Combination(int(column), intercept, spreads[column], sources, slopes)
+    return Combination(column, intercept, float(spreads[column]), sources, slopes)
 
 
 def _rounded(value: float, error: float) -> float:

@@ -108,7 +108,7 @@ class Schema:
 
     def read(self, X: TableLike) -> Float[Array, "n d"]:
         """Return new rows in the kept columns, in memory, in float64 and known to be finite."""
-        values = np.asarray(self.match(X).values, dtype=np.float64)
+        values: Array = np.asarray(self.match(X).values, dtype=np.float64)
         if self.relations is not None:
             require_finite(values, self.names or list(range(self.n_columns)))
             values = self.relations.filled(values)

@@ -16,7 +16,7 @@ from bayesgda.backend.errors import DegenerateFitError, require_memory
 from bayesgda.core.specification import Specification
 from bayesgda.data.chunk import Chunk
 from bayesgda.data.columns import Span, span_of
-from bayesgda.data.combinations import Combination, as_relations, combinations
+from bayesgda.data.combinations import Combination, as_relations, combinations, constants
 from bayesgda.data.dataset import Dataset
 from bayesgda.data.gappy_columns import ranges, redundant_with_gaps
 from bayesgda.data.labels import LabelsLike, read_labels, read_raw_weights
@@ -102,10 +102,8 @@ class TrainingData:
         if np.isnan(spreads).any():
             raise ValueError(f"Column {names[np.isnan(spreads).argmax()]!r} is never observed.")
         require_spread(spreads, names)
-        constants = [Combination(j, least[j]) for j in np.flatnonzero(spreads == 0)]
-        return self._without(
-            constants + redundant_with_gaps(self.rows, spreads.nonzero()[0], self.precision)
-        )
+        redundant = redundant_with_gaps(self.rows, spreads.nonzero()[0], self.precision)
+        return self._without(constants(least, spreads == 0) + redundant)
 
     def keeping(self, kept: Int[Array, " d"], span: Span) -> TrainingData:
         """Narrow complete rows to the columns that are independent in their span."""

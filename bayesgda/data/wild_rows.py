@@ -72,6 +72,24 @@ def checked_batch(
     return _checked(batch, X, bulk, moments.counts)
 
 
+def earlier_wild_row(batch: TrainingData, moments: Moments) -> str | None:
+    """Say so if a batch is rounding error beside a wild row that came too early to be known.
+
+    The `moments` are of all rows so far.
+    """
+    (low,), (high,) = replace(batch.rows, labels=None).extremes(1)
+    sizes, spreads = np.maximum(-low, high), np.sqrt(moments.overall()[1])
+    columns = np.flatnonzero((sizes > 0) & (spreads > 0))
+    if len(columns) < 2 or (spreads[columns] < _SWAMPING * sizes[columns]).any():
+        return None
+    name = batch.schema.identify(columns[:1])[0]
+    return (
+        "One of the first rows given to partial_fit was wild, and leaves the others as rounding"
+        f" error: column {name!r} has a standard deviation of {spreads[columns[0]]:.3g}. Start"
+        " again without it."
+    )
+
+
 def _rough_widths(rows: Dataset) -> Float[Array, " d"]:
     """Return a low difference between a few rows, which costs far less than a `Bulk`."""
     probe = rows.load(slice(None, None, rows.n_rows // _N_PROBED + 1)).X

@@ -34,7 +34,7 @@ from bayesgda.data.schema import Schema
 from bayesgda.data.statistics import ClassStatistics, with_more_classes
 from bayesgda.data.tables import TableLike, require_spread, row_index
 from bayesgda.data.training import Labels, TrainingData, require_classes, what_is_latent
-from bayesgda.data.wild_rows import checked_batch
+from bayesgda.data.wild_rows import checked_batch, earlier_wild_row
 from bayesgda.estimators.cautions import warn_of_wild_row
 from bayesgda.estimators.predictions import MixtureEstimator
 from bayesgda.fitted.decisions import least_cost, most_likely_shares
@@ -117,10 +117,14 @@ class Classifier(ClassifierMixin, MixtureEstimator):
         batch, held = self._read_batch(X, y, classes, sample_weight), self.held()
         before = None if held is None or held.statistics is None else held.statistics.span
         span, kept = span_of(batch.rows, batch.precision, before)
-        require_spread(span.spreads(), batch.schema.identify())
+        spreads = span.spreads()
+        require_spread(spreads, batch.schema.identify())
         statistics = self._statistics_so_far(replace(batch, span=span))
         batch = checked_batch(batch, X, statistics.moments, before)
         warn_of_wild_row(batch)
+        drops_a_column = len(kept) < np.count_nonzero(spreads)
+        if drops_a_column and (reason := earlier_wild_row(batch, statistics.moments)):
+            return self.hold(UnfinishedFit(batch.schema, statistics, reason))
         try:
             seen = batch.schema.known_classes[statistics.moments.counts > 0]
             require_classes(replace(batch.schema, classes=seen))
@@ -130,7 +134,8 @@ class Classifier(ClassifierMixin, MixtureEstimator):
             spec = self._specification(training.schema)
             model = self._fit_statistics(statistics, training, spec, earlier)
         except DegenerateFitError as error:
-            return self.hold(UnfinishedFit(batch.schema, statistics, str(error)))
+            reason = earlier_wild_row(batch, statistics.moments) or str(error)
+            return self.hold(UnfinishedFit(batch.schema, statistics, reason))
         return self.hold(model)
 
     def _read_batch(

@@ -82,8 +82,11 @@ class Problem:
             problem.slots = SLOTS
         if spec.shrinkage is not None:
             groups = problem.groups
-            if problem.is_large:
+            if problem.is_large and spec.df is None:
                 groups = data.moments(spec.n_classes, problem.layout)
+            elif problem.is_large:  # only the sample is fenced
+                totals = class_totals(data.classes, spec.n_classes, data.weights)
+                groups = groups.times(totals / groups.counts)
             problem.shrinkage = take(Shrinkage.of(spec, groups), spec.component_class)
         return problem
 
