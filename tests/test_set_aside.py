@@ -38,6 +38,14 @@ def test_a_sum_with_two_gaps_determines_neither():
     assert_allclose(fitted.predict_proba(without("a", "b")), expected, atol=1e-9)
 
 
+def test_a_term_that_is_lost_in_the_rounding_of_its_sum_is_not_solved_for():
+    table = IRIS.assign(total=IRIS.a + 2e-5 * IRIS.b).astype("f4")
+    fitted, plain = bg.LDA().fit(table, y), bg.LDA().fit(IRIS, y)
+    assert len(fitted.fitted_model().schema.relations.term_slopes) == 2
+    gappy = table.assign(b=np.nan)
+    assert_allclose(fitted.impute(gappy)[:, :4], plain.impute(gappy), 1e-5)
+
+
 def test_one_filled_cell_leads_to_the_next():
     table = TABLE.assign(twice=2 * IRIS.a)
     assert_allclose(bg.LDA().fit(table, y).impute(table.assign(a=np.nan, b=np.nan)), table)

@@ -15,6 +15,7 @@ from bayesgda.data.relations import Relations
 _SIX_DIGITS = 1e-5  # of a cell: the error of a trip through single precision or "%g"
 _STORAGE_STEPS = 10  # rounding errors, of numbers that were stored more coarsely still
 _SPREAD_SHARE = 1e-3  # of a column's sd: the error of a text file with a few fixed decimals
+_PRECISE = 30  # times the rounding of its sum, a term gives its own cell to a few percent of an sd
 _ROUND_DIGITS = 9  # enough for any conversion factor, and few enough not to be met by chance
 _FITTING_ERROR = 1e-13  # relative, in a slope that is found from exact cells
 
@@ -27,6 +28,7 @@ class Combination(NamedTuple):
     spread: float = 0.0
     sources: Int[Array, " terms"] = np.zeros(0, int)
     slopes: Float[Array, " terms"] = np.zeros(0)
+    is_precise: Bool[Array, " terms"] = np.zeros(0, bool)  # as in `Relations`
 
     def among(self, columns: Int[Array, " d"]) -> Combination:
         """Renumber it, given the positions in the table of the columns that it was found among."""
@@ -35,7 +37,9 @@ class Combination(NamedTuple):
 
 def as_relations(found: list[Combination], n_columns: int, precision: Scalar) -> Relations:
     """Gather combinations, with tolerances that a change of storage will not exceed."""
-    columns, intercepts, spreads, sources, slopes = zip(*found, strict=True)
+    # Of several that fill a cell the last wins, and the shortest has the least rounding.
+    found = sorted(found, key=lambda combination: -len(combination.sources))
+    columns, intercepts, spreads, sources, slopes, is_precise = zip(*found, strict=True)
     relative = max(_SIX_DIGITS, _STORAGE_STEPS * float(np.max(precision)))
     return Relations(
         n_columns,
@@ -46,6 +50,7 @@ def as_relations(found: list[Combination], n_columns: int, precision: Scalar) ->
         term_relations=np.arange(len(found)).repeat(list(map(len, sources))),
         term_sources=np.concatenate(sources),
         term_slopes=np.concatenate(slopes),
+        term_is_precise=np.concatenate(is_precise),
     )
 
 
@@ -73,10 +78,10 @@ def combinations(span: Span, kept: Int[Array, " kept"]) -> list[Combination]:
         )
     if is_copy.all():
         return found
-    return found + sums(span, kept, aside[~is_copy])
+    return found + _sums(span, kept, aside[~is_copy])
 
 
-def sums(span: Span, kept: Int[Array, " kept"], aside: Int[Array, " m"]) -> list[Combination]:
+def _sums(span: Span, kept: Int[Array, " kept"], aside: Int[Array, " m"]) -> list[Combination]:
     """Regress columns on independent ones, leaving out each term that is only noise."""
     (units, noise), spreads = span.units(), span.spreads()
     basis, triangle = np.linalg.qr(units[:, kept])
@@ -84,14 +89,15 @@ def sums(span: Span, kept: Int[Array, " kept"], aside: Int[Array, " m"]) -> list
     own_parts = 1 / np.linalg.norm(inverse, axis=1)  # of each column, which no other could supply
     found = []
     for column, slopes in zip(aside.tolist(), (inverse @ basis.T @ units[:, aside]).T, strict=True):
-        is_term = np.abs(slopes) * own_parts > noise[column] + noise[kept] @ np.abs(slopes)
+        signals = np.abs(slopes) * own_parts / (noise[column] + noise[kept] @ np.abs(slopes))
+        is_term, terms = signals > 1, np.ones(len(kept), bool)
         if is_term.any() and not is_term.all():
             fewer = np.linalg.lstsq(units[:, kept[is_term]], units[:, column])[0]
             miss = np.linalg.norm(units[:, kept[is_term]] @ fewer - units[:, column])
             if miss < _SPREAD_SHARE / np.sqrt(span.n_rows):  # so no one row misses by that share
-                found.append(_combination(span, spreads, column, kept[is_term], fewer))
-                continue
-        found.append(_combination(span, spreads, column, kept, slopes))
+                terms, slopes = is_term, fewer
+        combination = _combination(span, spreads, column, kept[terms], slopes)
+        found.append(combination._replace(is_precise=signals[terms] > _PRECISE))
     return found
 
 
@@ -103,7 +109,7 @@ def _combination(
     slopes = np.array([_rounded(slope, _FITTING_ERROR * abs(slope)) for slope in slopes.tolist()])
     size = np.abs(slopes) @ (np.abs(span.mean[sources]) + spreads[sources]) + abs(span.mean[column])
     intercept = _rounded(span.mean[column] - slopes @ span.mean[sources], ROUNDING * size)
-    return Combination(column, intercept, float(spreads[column]), sources, slopes)
+    return Combination(column, intercept, float(spreads[column]), sources, slopes, slopes != 0)
 
 
 def _rounded(value: float, error: float) -> float:

@@ -12,7 +12,7 @@ from bayesgda.backend.arrays import Array, Scalar, safe_divide
 from bayesgda.backend.errors import require_memory
 from bayesgda.data.bulk import Bulk
 from bayesgda.data.columns import ROUNDING, Span, fingerprints
-from bayesgda.data.combinations import Combination, sums
+from bayesgda.data.combinations import Combination, combinations
 from bayesgda.data.dataset import Dataset
 
 _SAMPLE = 100_000  # rows that clear nearly all columns, so that few tables need a whole pass
@@ -122,4 +122,4 @@ class _GappyTable(NamedTuple):
         basis = span.independent(len(rows))
         if len(sources) in basis or not span.spreads()[-1]:
             return None
-        return sums(span, basis, np.array([len(sources)]))[0].among(group)
+        return max(combinations(span, basis), key=lambda found: found.column).among(group)

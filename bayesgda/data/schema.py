@@ -154,14 +154,14 @@ class Schema:
         """Narrow X a slab at a time, so that a mapped file is never copied whole."""
         size, results = _SLAB_CELLS // X.shape[1] + 1, []
         for start in range(0, max(len(X), 1), size):
-            slab = X[start : start + size]
+            slab = given = X[start : start + size]
             if self.relations is not None and not np.isfinite(slab).all():
                 if np.isinf(slab).any():
                     raise UnscorableRowError
                 slab = self.relations.filled(slab)
             result = function(slab[:, self.kept])
             if self.relations is not None and is_log_density:
-                result[self.relations.broken(slab)] += _LOG_BROKEN
+                result[self.relations.broken(given)] += _LOG_BROKEN
             results.append(result)
         return np.concatenate(results)
 

@@ -58,7 +58,7 @@ def checked_for_gaussians(
         variances = moments.within()[training.schema.kept]
         if not _is_inflated(variances, _rough_widths(rows)):
             return training
-    totals = class_totals(rows.classes, n_classes, rows.weights)
+    totals = class_totals(rows.classes, n_classes, rows.counts)
     return _checked(training, X, Bulk.of(rows), totals)
 
 

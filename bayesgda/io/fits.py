@@ -91,6 +91,7 @@ def _write_schema(schema: Schema) -> Fields:
             "term_relations": relations.term_relations,
             "term_sources": relations.term_sources,
             "term_slopes": relations.term_slopes,
+            "term_is_precise": relations.term_is_precise,
         }
     return saved
 
@@ -107,6 +108,7 @@ def _read_schema(saved: Fields, estimator: str) -> Schema:
             part["term_relations"],
             part["term_sources"],
             part["term_slopes"],
+            part["term_is_precise"],
         )
     return Schema(
         estimator,
