@@ -144,6 +144,7 @@ def assert_fits_or_explains(estimator, X, y, weights):
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)
+            warnings.filterwarnings("ignore", "A wild row distorts")
             model = clone(estimator).fit(X, y, weights)
     except bg.DegenerateFitError:
         return False

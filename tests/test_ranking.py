@@ -139,6 +139,7 @@ def test_weights_act_as_repeats(model):
     assert_allclose([weighted.elpd, weighted.se], [repeated.elpd, repeated.se], rtol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:A wild row")
 def test_rows_that_the_fit_rests_on():
     X, y = two(n=10, gap=2.0)
     table = bg.rank_models({"qda": bg.QDA(), "lda": bg.LDA()}, X[:13], y[:13])

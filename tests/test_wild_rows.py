@@ -57,19 +57,25 @@ def test_wild_rows_change_no_verdict_on_the_columns(seed):
 @pytest.mark.parametrize("model", GAUSSIAN, ids=lambda model: type(model).__name__)
 @pytest.mark.parametrize(
     "table",
-    [spoiled(1e20), spoiled(1e8, dtype="f4"), spoiled(1e20, [70, 3, 140]), spoiled(1e20, 70, 2)],
-    ids=["1e20", "float32", "three rows", "one cell"],
+    [
+        spoiled(1e20),
+        spoiled(1e8, dtype="f4"),
+        spoiled(1e20, [70, 3, 140]),
+        spoiled(1e8, 70, [1, 2]),
+        spoiled(1e20, 70, 2),
+    ],
+    ids=["1e20", "float32", "three rows", "two cells", "one cell"],
 )
 def test_a_row_that_swamps_the_others_is_named(model, table):
     with pytest.raises(bg.DegenerateFitError, match=r"Row 'plant (70|3)' has 1e\+(20|08) in col"):
         clone(model).fit(table, y)
 
 
-def test_the_column_is_named_too_and_a_row_of_no_weight_is_not():
-    table, weights = spoiled(1e20, 70, 2).to_numpy(copy=True), np.arange(150) != 3
+def test_a_single_cell_is_named_and_a_row_of_no_weight_is_not():
+    table, weights = spoiled(1e9, 70, 2).to_numpy(copy=True), np.arange(150) != 3
     table[3] = 1e30
-    with pytest.raises(bg.DegenerateFitError, match=r"Row 70 has 1e\+20 in column 2"):
-        bg.LDA().fit(table, y, weights)
+    with pytest.warns(UserWarning, match=r"Row 70 has 1e\+09 in column 2"):
+        assert bg.LDA().fit(table, y, weights).score(IRIS.to_numpy(), y) > 0.9
 
 
 @pytest.mark.parametrize(("model", "value"), [(bg.QDA(), 1e7), (bg.GMM(3, random_state=0), -9999)])

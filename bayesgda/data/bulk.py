@@ -24,6 +24,7 @@ class WildCells(NamedTuple):
     columns: Int[Array, " m"]
     values: Float[Array, " m"]
     distances: Float[Array, " m"]
+    runners_up: Float[Array, " m"]  # the distance of the row's next furthest cell
 
 
 class Bulk(NamedTuple):
@@ -65,7 +66,9 @@ class Bulk(NamedTuple):
         distances = self.distances(chunk.X)
         rows = np.flatnonzero(distances.max(1) > WILD)
         cells = rows, distances[rows].argmax(1)
-        return WildCells(chunk.classes[rows], cells[1], chunk.X[cells], distances[cells])
+        furthest, distances[cells] = distances[cells], 0.0
+        runners_up = distances[rows].max(1)
+        return WildCells(chunk.classes[rows], cells[1], chunk.X[cells], furthest, runners_up)
 
     def pulled_in(self, X: Float[Array, "n d"]) -> Float[Array, "n d"]:
         """Move wild rows straight towards the anchor, which makes and breaks no linear relation."""

@@ -22,6 +22,7 @@ from bayesgda.data.training import TrainingData
 
 _DOMINANT = 1e3  # widths, at which a row weighs as much in a variance as half a million others
 _SWAMPING = 1e7  # widths, whose square leaves a sum only two digits of an ordinary cell's
+_ERASING = 1e12  # widths: a mean then moves so far that centring on it loses most digits
 _MOST_VALUES = 10  # far cells with more distinct values than this are a cluster or a tail,
 _MOST_SHARE = 0.25  # and so are those in more than this share of their class
 _N_PROBED = 8  # rows, whose differences are enough to clear a clean table
@@ -111,7 +112,8 @@ def _checked(
 ) -> TrainingData:
     rows, names = training.rows, training.schema.identify()
     cells = bulk.wild_cells(rows)
-    if swamping := _strays(cells, _SWAMPING, rows, totals):
+    swamping = _strays(cells, _SWAMPING, rows, totals)
+    if swamping and _loses_digits(swamping):
         raise WildRowError(
             "A wild row leaves the others as rounding error in a Gaussian fit."
             f" {_describe(swamping, bulk, X, rows.n_rows, names)}"
@@ -119,6 +121,11 @@ def _checked(
     if dominant := _strays(cells, _DOMINANT, rows, totals):
         return replace(training, wild_row=_describe(dominant, bulk, X, rows.n_rows, names))
     return training
+
+
+def _loses_digits(cells: WildCells) -> bool:
+    """Two swamping cells lose their columns' correlation. One alone must be much further out."""
+    return bool(cells.runners_up.max() > _SWAMPING or cells.distances.max() > _ERASING)
 
 
 def _strays(
