@@ -110,6 +110,7 @@ def test_features_that_say_nothing_leave_the_class_shares():
     assert loss(bg.BayesianQDA().fit(X[:60], y[:60]), X[60:], y[60:]) < 1.05 * np.log(2)
 
 
+@pytest.mark.filterwarnings("ignore:A wild row")
 def test_a_wild_row_costs_no_more_than_it_costs_lda():
     X, y = IRIS
     wild = X.copy()

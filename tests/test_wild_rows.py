@@ -153,11 +153,10 @@ def test_partial_fit_owns_up_to_a_row_that_came_too_early_to_be_known(place):
 
 @pytest.mark.filterwarnings("ignore:A wild row")
 def test_partial_fit_keeps_the_columns_beside_a_row_that_it_can_fit():
-    table = (IRIS + 3000).astype("f4")
-    table.iloc[70] = -99999
+    table = spoiled(-9999).to_numpy("f2")
     model = bg.LDA()
     for rows in np.split(np.arange(150), [70, 71]):
-        model.partial_fit(table.iloc[rows], y[rows])
+        model.partial_fit(table[rows], y[rows])
     assert model.kept_features_.tolist() == [0, 1, 2, 3]
 
 
