@@ -21,18 +21,21 @@ from bayesgda.data.columns import span_of
 from bayesgda.data.labels import (
     ByClass,
     LabelsLike,
-    as_labels,
     positions,
     read_class_prior,
+    read_classes,
     read_counts,
     read_labels,
     read_numbers,
     read_subclasses,
+    require_same_kind,
 )
 from bayesgda.data.schema import Schema
-from bayesgda.data.statistics import ClassStatistics, with_earlier_classes
+from bayesgda.data.statistics import ClassStatistics, with_more_classes
 from bayesgda.data.tables import TableLike, require_spread, row_index
 from bayesgda.data.training import Labels, TrainingData, require_classes, what_is_latent
+from bayesgda.data.wild_rows import checked_batch, earlier_wild_row
+from bayesgda.estimators.cautions import warn_of_wild_row
 from bayesgda.estimators.predictions import MixtureEstimator
 from bayesgda.fitted.decisions import least_cost, most_likely_shares
 from bayesgda.fitted.model import FittedModel, UnfinishedFit
@@ -107,21 +110,32 @@ class Classifier(ClassifierMixin, MixtureEstimator):
         X, y, sample_weight
             As in `fit`.
         classes : array-like, optional
-            If given, any other label is an error.
+            If given, any other label is an error, and all of these are in `classes_` from now on.
+            Until a class has rows, maximum likelihood gives it probability zero, and a Bayesian
+            fit what its prior implies.
         """
-        batch = self._read_batch(X, y, classes, sample_weight)
-        statistics = self._statistics_so_far(batch)
-        assert statistics.span is not None
-        require_spread(statistics.span.spreads(), batch.schema.identify())
+        batch, held = self._read_batch(X, y, classes, sample_weight), self.held()
+        before = None if held is None or held.statistics is None else held.statistics.span
+        span, kept = span_of(batch.rows, batch.precision, before)
+        spreads = span.spreads()
+        require_spread(spreads, batch.schema.identify())
+        statistics = self._statistics_so_far(replace(batch, span=span))
+        batch = checked_batch(batch, X, statistics.moments, before)
+        warn_of_wild_row(batch)
+        drops_a_column = len(kept) < np.count_nonzero(spreads)
+        if drops_a_column and (reason := earlier_wild_row(batch, statistics.moments)):
+            return self.hold(UnfinishedFit(batch.schema, statistics, reason))
         try:
-            require_classes(batch.schema)
+            seen = batch.schema.known_classes[statistics.moments.counts > 0]
+            require_classes(replace(batch.schema, classes=seen))
             self._checked_class_prior(batch.schema)
-            training = batch.keeping(statistics.span.independent())
+            training = batch.keeping(kept, span)
             earlier = self._model if self.__sklearn_is_fitted__() else None
             spec = self._specification(training.schema)
             model = self._fit_statistics(statistics, training, spec, earlier)
         except DegenerateFitError as error:
-            return self.hold(UnfinishedFit(batch.schema, statistics, str(error)))
+            reason = earlier_wild_row(batch, statistics.moments) or str(error)
+            return self.hold(UnfinishedFit(batch.schema, statistics, reason))
         return self.hold(model)
 
     def _read_batch(
@@ -129,18 +143,23 @@ class Classifier(ClassifierMixin, MixtureEstimator):
     ) -> TrainingData:
         """Read more rows, in all their columns, with their classes among all seen so far."""
         earlier = self.held()
-        if earlier is not None and (earlier.statistics is None or earlier.statistics.span is None):
-            raise ValueError("partial_fit cannot extend a fit in which anything was unobserved.")
-        like, labels = None if earlier is None else earlier.schema, Labels(y, self.unlabeled)
-        batch = TrainingData.read_all_columns(type(self).__name__, X, labels, sample_weight, like)
+        like, totals = None, None
+        if earlier is not None:
+            if earlier.statistics is None or earlier.statistics.span is None:
+                raise ValueError(
+                    "partial_fit cannot extend a fit in which anything was unobserved."
+                )
+            like, totals = earlier.schema, earlier.statistics.totals
+        name, labels = type(self).__name__, Labels(y, self.unlabeled)
+        batch = TrainingData.read_all_columns(name, X, labels, sample_weight, like, totals)
         if latent := what_is_latent(self._specification(batch.schema), batch.rows):
             raise ValueError(f"partial_fit cannot handle {latent}; use fit.")
         if classes is not None:
-            allowed = np.asarray(as_labels(classes))
+            allowed = read_classes(classes, self.unlabeled)
             if (positions(batch.schema.known_classes, allowed) < 0).any():
                 raise ValueError(f"y has labels outside classes={allowed.tolist()}.")
-        batch = replace(batch, span=span_of(batch.rows, batch.precision)[0])
-        return batch if like is None else with_earlier_classes(batch, like)
+            batch = with_more_classes(batch, allowed)
+        return batch if like is None else with_more_classes(batch, like.known_classes)
 
     def _statistics_so_far(self, batch: TrainingData) -> ClassStatistics:
         own = ClassStatistics.of(batch, *self._scatters_needed(self._specification(batch.schema)))
@@ -157,6 +176,7 @@ class Classifier(ClassifierMixin, MixtureEstimator):
         weights = read_counts(sample_weight, len(codes)) * (codes >= 0)
         if not weights.any():
             raise ValueError("y has no labelled rows to score.")
+        require_same_kind(present, self.classes_)
         correct = positions(present, self.classes_)[codes] == predicted
         return float(np.average(correct, weights=weights))
 

@@ -16,6 +16,8 @@ from bayesgda.core.structures import parse_structures
 from bayesgda.data.labels import LabelsLike
 from bayesgda.data.tables import TableLike
 from bayesgda.data.training import TrainingData
+from bayesgda.data.wild_rows import checked_for_gaussians
+from bayesgda.estimators.cautions import with_cautions
 from bayesgda.estimators.gmm import GMM
 from bayesgda.estimators.likelihood import warn_about_estimate
 from bayesgda.estimators.search import ModelSearch
@@ -103,6 +105,8 @@ class GMMSearch(ModelSearch):
         asked = _DEFAULT_SIZES if self.n_components is None else self.n_components
         sizes, df = require_counts(asked, "n_components"), require_df(self.df)
         training = TrainingData.read(GMM.__name__, X, None, sample_weight)
+        if df is None:
+            training = checked_for_gaussians(training, X)
         schema, rng = training.schema, np.random.default_rng(self.random_state)
         names = parse_structures(self.covariance_types, schema.n_columns, schema.n_features)
         result = search_mixtures(
@@ -111,5 +115,6 @@ class GMMSearch(ModelSearch):
         warn_about_estimate(result.best)
         if self.n_components is None and result.best.spec.n_components == sizes[-1]:
             warn(f"The best model has {sizes[-1]} components, the most tried; widen n_components.")
+        result = result._replace(best=with_cautions(result.best, training))
         winner = GMM(df=self.df, random_state=self.random_state)
         self._adopt(result, winner, criterion, ("covariance_type", "n_components"))

@@ -11,8 +11,11 @@ from bayesgda.core.moments import Moments
 from bayesgda.core.specification import Specification
 from bayesgda.core.structures import Structure
 from bayesgda.data.columns import Span
+from bayesgda.data.pairs import UnseenPairs
+from bayesgda.data.relations import Relations
 from bayesgda.data.schema import Schema
 from bayesgda.data.statistics import ClassStatistics
+from bayesgda.data.weights import WeightTotals
 from bayesgda.fitted.model import FittedModel, UnfinishedFit
 from bayesgda.io.sizes import read_size, write_size
 from bayesgda.io.stacks import read_stack, write_stack
@@ -40,6 +43,8 @@ def write_fit(fit: FittedModel | UnfinishedFit) -> Fields:
         saved["posterior"] = _write_posterior(fit.posterior)
     if fit.stack is not None:
         saved["stack"] = write_stack(fit.stack)
+    if (pairs := fit.unseen_pairs) is not None:
+        saved["unseen_pairs"] = {"count": pairs.n_pairs, "first": pairs.first}
     return saved
 
 
@@ -50,32 +55,69 @@ def read_fit(saved: Fields, estimator: str) -> FittedModel | UnfinishedFit:
         return UnfinishedFit(schema, _read_statistics(saved["statistics"]), saved["unfinished"])
     spec = _read_specification(saved["model"])
     statistics = _read_statistics(saved["statistics"]) if "statistics" in saved else None
+    pairs = None
+    if part := saved.get("unseen_pairs"):
+        pairs = UnseenPairs(part["count"], part["first"])
     if "maximum" in saved:
         estimate = _read_estimate(saved["maximum"], saved)
-        return FittedModel.of_estimate(schema, spec, estimate, statistics)
+        return replace(
+            FittedModel.of_estimate(schema, spec, estimate, statistics), unseen_pairs=pairs
+        )
     posterior = _read_posterior(saved["posterior"], spec, schema.n_features)
     stack = read_stack(saved["stack"], spec) if "stack" in saved else None
     return FittedModel(
-        schema, spec, saved["mixture"], posterior=posterior, stack=stack, statistics=statistics
+        schema,
+        spec,
+        saved["mixture"],
+        posterior=posterior,
+        stack=stack,
+        statistics=statistics,
+        unseen_pairs=pairs,
     )
 
 
 def _write_schema(schema: Schema) -> Fields:
-    return {
+    saved: Fields = {
         "n_columns": schema.n_columns,
         "column_names": schema.names,
         "kept_columns": schema.kept,
         "classes": schema.classes,
     }
+    if (relations := schema.relations) is not None:
+        saved["relations"] = {
+            "columns": relations.columns,
+            "intercepts": relations.intercepts,
+            "tolerances": relations.tolerances,
+            "relative_tolerance": relations.relative_tolerance,
+            "term_relations": relations.term_relations,
+            "term_sources": relations.term_sources,
+            "term_slopes": relations.term_slopes,
+            "term_is_precise": relations.term_is_precise,
+        }
+    return saved
 
 
 def _read_schema(saved: Fields, estimator: str) -> Schema:
+    relations = None
+    if part := saved.get("relations"):
+        relations = Relations(
+            saved["n_columns"],
+            part["columns"],
+            part["intercepts"],
+            part["tolerances"],
+            part["relative_tolerance"],
+            part["term_relations"],
+            part["term_sources"],
+            part["term_slopes"],
+            part["term_is_precise"],
+        )
     return Schema(
         estimator,
         saved["n_columns"],
         saved["column_names"],
         saved["kept_columns"],
         saved["classes"],
+        relations,
     )
 
 
@@ -102,8 +144,9 @@ def _read_moments(saved: Fields) -> Moments:
 
 
 def _write_statistics(statistics: ClassStatistics) -> Fields:
-    moments, span = statistics
+    moments, span, totals = statistics
     saved = _write_moments(moments)
+    saved["weights"] = {"largest": totals.largest, "sum": totals.total, "squares": totals.squares}
     if span is not None:
         saved["span"] = {
             "n_rows": span.n_rows,
@@ -117,13 +160,14 @@ def _write_statistics(statistics: ClassStatistics) -> Fields:
 
 def _read_statistics(saved: Fields) -> ClassStatistics:
     moments = _read_moments(saved)
-    if "span" not in saved:
-        return ClassStatistics(moments, span=None)
-    span = saved["span"]
-    return ClassStatistics(
-        moments,
-        Span(span["n_rows"], span["mean"], span["triangle"], span["row_hashes"], span["precision"]),
-    )
+    span, totals = None, WeightTotals.of_rows(float(moments.counts.sum()))
+    if part := saved.get("span"):
+        span = Span(
+            part["n_rows"], part["mean"], part["triangle"], part["row_hashes"], part["precision"]
+        )
+    if part := saved.get("weights"):
+        totals = WeightTotals(part["largest"], part["sum"], part["squares"])
+    return ClassStatistics(moments, span, totals)
 
 
 def _write_estimate(estimate: Estimate) -> Fields:

@@ -88,8 +88,11 @@ class Problem:
             problem.slots = SLOTS
         if spec.shrinkage is not None:
             groups = problem.groups
-            if problem.is_large:
+            if problem.is_large and spec.df is None:
                 groups = data.moments(spec.n_classes, problem.layout)
+            elif problem.is_large:  # only the sample is fenced
+                totals = class_totals(data.classes, spec.n_classes, data.weights)
+                groups = groups.times(totals / groups.counts)
             problem.shrinkage = take(Shrinkage.of(spec, groups), spec.component_class)
         return problem
 
@@ -117,8 +120,9 @@ class Problem:
 
     @cached_property
     def groups(self) -> Moments:
-        """The sample's moments by class, or as one group."""
-        return self.sample.moments(self.sample.classes, self.n_classes, self.layout)
+        """The sample's moments by class, or as one group, as starts see them."""
+        classes = self.sample.classes
+        return self.start_rows(classes).moments(classes, self.n_classes, self.layout)
 
     @cached_property
     def centre(self) -> Float[Array, " d"]:

@@ -50,7 +50,8 @@ def rank_models(
     y : array-like of shape (n,)
         Mixtures ignore it.
     sample_weight : array-like of shape (n,), optional
-        A weight of 3 is the same as three copies of the row, left out one at a time.
+        A weight of 3 is the same as three copies of the row, left out one at a time. Weights that
+        total 1 or less are first scaled to their effective sample size.
     max_refits : int, optional
         If more rows than this need a refit, they are left out in this many folds. By default up
         to 300 rows are refitted singly and more in 20 folds; a sampler is rerun at most 10 times.
@@ -148,8 +149,9 @@ def _prepare(
         training = whole.reweighted(weights)
         training.require_observed()
         structure = Structure.parse(model.spec.structure.code, training.schema.n_features)
+        spec = replace(model.spec, structure=structure)
         with serial_blas():
-            stack = fit_stack(training, replace(model.spec, structure=structure))
+            stack = fit_stack(training.without_empty_rows(spec), spec)
         return replace(model, schema=training.schema, stack=stack)
 
     return LeaveOneOut(model, table, data, refit, max_refits)
