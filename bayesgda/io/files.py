@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import uuid
@@ -37,9 +38,12 @@ def save(estimator: Estimator, path: str | os.PathLike[str]) -> None:
     ----------
     estimator : any estimator, search or selector of this package
     path : str or path-like
+        A leading ``~`` is the home folder.
 
     Raises
     ------
+    OSError
+        If the file cannot be written, as when the disk is full.
     TypeError
         If a label or an option is an instance of a class that the format lacks. It has the
         built-in numbers, text and containers, dates and times, and NumPy's and pandas' scalars.
@@ -59,22 +63,28 @@ def save(estimator: Estimator, path: str | os.PathLike[str]) -> None:
         raise TypeError(f"save(estimator, path) takes one of {', '.join(ESTIMATORS)}; got {name}.")
     encoder = Encoder(records())
     tree = json.dumps(encoder.encode(estimator, name), allow_nan=False, separators=(",", ":"))
-    target = Path(os.path.realpath(path))
+    # In memory first, as HDF5 ends the process when a write fails.
+    image = io.BytesIO()
+    with h5netcdf.File(image, "w") as file:
+        file.attrs["format"] = "bayesgda"
+        file.attrs["format_version"] = FORMAT_VERSION
+        file.attrs["written_by"] = __version__
+        file.attrs["estimator"] = name
+        _write(file, "tree", np.frombuffer(tree.encode(), np.uint8))
+        for number, array in enumerate(encoder.arrays):
+            _write(file, f"array_{number}", array)
+    try:
+        _replace(Path(os.path.realpath(os.path.expanduser(path))), image.getbuffer())
+    except OSError as error:  # which would name the draft
+        raise type(error)(error.errno, error.strerror, os.fspath(path)) from None
+
+
+def _replace(target: Path, content: memoryview) -> None:
+    """Write a file whole or not at all."""
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")  # renaming is atomic within a folder
     try:
-        stream = draft.open("x+b")
-    except OSError as error:
-        raise type(error)(error.errno, error.strerror, os.fspath(path)) from None
-    try:
-        with stream:
-            with h5netcdf.File(stream, "w") as file:
-                file.attrs["format"] = "bayesgda"
-                file.attrs["format_version"] = FORMAT_VERSION
-                file.attrs["written_by"] = __version__
-                file.attrs["estimator"] = name
-                _write(file, "tree", np.frombuffer(tree.encode(), np.uint8))
-                for number, array in enumerate(encoder.arrays):
-                    _write(file, f"array_{number}", array)
+        with draft.open("xb") as stream:
+            stream.write(content)
             stream.flush()
             os.fsync(stream.fileno())
         if target.exists():
@@ -100,13 +110,14 @@ def load(path: str | os.PathLike[str]) -> Any:
     Parameters
     ----------
     path : str or path-like
+        A leading ``~`` is the home folder.
 
     Raises
     ------
     ValueError
         If the file is truncated or damaged, was not written by `save`, or has a newer format.
     """
-    with open(path, "rb") as stream:
+    with open(os.path.expanduser(path), "rb") as stream:
         try:
             if not _SIGNATURE.startswith(stream.read(len(_SIGNATURE))):
                 raise _Refusal(_FOREIGN)
