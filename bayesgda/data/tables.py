@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import narwhals.stable.v2 as nw
 import numpy as np
+import pandas as pd  # at once: Narwhals and scikit-learn would find it half imported by a thread
 from jaxtyping import Float
 from sklearn.utils import check_array
 
 from bayesgda.backend.arrays import Array, Scalar
 from bayesgda.data.dataset import Matrix, is_lazy
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 TableLike: TypeAlias = Any  # an array of any library, a list of rows, or a data frame
 
@@ -31,12 +29,18 @@ class Table(NamedTuple):
 
 def read_table(X: TableLike, names: list[Hashable] | None = None) -> Table:
     """Read an array, a list of rows or a data frame, from which `names` picks columns if given."""
+    if type(X).__module__.startswith("xarray."):  # whose objects all pass for Dask's
+        if not hasattr(type(X), "data"):
+            raise ValueError(
+                f"X is an xarray {type(X).__name__}; pass a two-dimensional DataArray."
+            )
+        X = X.data
     if isinstance(X, np.ma.MaskedArray):
-        X = np.where(X.mask, np.nan, X.data) if X.dtype.kind in "fiub" else np.array(X.tolist())
+        X = _unmasked(X) if X.dtype.kind in "fiub" else np.array(X.tolist())
     X = np.asarray(X) if isinstance(X, np.matrix) else X
     if type(X) in (np.ndarray, np.memmap) or is_lazy(X):
         if hasattr(X, "dtype") and X.ndim == 2 and X.size > 0 and X.dtype.kind in "fiub":
-            return Table(X, None, _precision(X.dtype))
+            return Table(_plain_chunks(X) if is_lazy(X) else X, None, _precision(X.dtype))
         if is_lazy(X):
             raise ValueError("A Dask X must be a numeric, two-dimensional array with known chunks.")
     if nw.dependencies.is_polars_lazyframe(X):
@@ -52,6 +56,19 @@ def read_table(X: TableLike, names: list[Hashable] | None = None) -> Table:
         return Table(np.asarray(cells), None, _precision(cells.dtype))
     columns = [_as_numbers(column, index) for index, column in enumerate(cells.T)]
     return Table(np.column_stack(columns), None, _precision(np.dtype(float)))
+
+
+def _unmasked(values: np.ndarray) -> np.ndarray:
+    return np.where(np.ma.getmask(values), np.nan, np.ma.getdata(values))
+
+
+def _plain_chunks(X: Matrix) -> Matrix:
+    """Return a Dask array with no empty chunks, which filtering leaves, and with NaN for a mask."""
+    if 0 in X.chunks[0] + X.chunks[1]:
+        X = X.rechunk(tuple(tuple(size for size in sizes if size) for sizes in X.chunks))
+    if isinstance(X._meta, np.ma.MaskedArray):  # Dask's example of a chunk
+        X = X.map_blocks(_unmasked, meta=_unmasked(X._meta))
+    return X
 
 
 def _read_frame(frame: Any, names: list[Hashable] | None) -> Table:
@@ -80,8 +97,6 @@ def _is_unnamed(names: list[Hashable]) -> bool:
 
 
 def _as_numbers(column: np.ndarray, name: Hashable) -> Float[Array, " n"]:
-    import pandas as pd
-
     if column.ndim == 1 and column.dtype.kind in "fiub":
         return column.astype(np.float64, copy=False)
     try:
@@ -118,6 +133,4 @@ def require_spread(spreads: Float[Array, " d"], names: list[Hashable]) -> None:
 
 def row_index(X: TableLike, n_rows: int) -> pd.Index:
     """Return the index of a pandas X, and otherwise row numbers."""
-    import pandas as pd
-
     return X.index if isinstance(X, pd.DataFrame) else pd.RangeIndex(n_rows)
