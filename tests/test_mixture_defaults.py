@@ -271,8 +271,8 @@ def test_every_draw_of_an_unknown_size_is_exported(unsure):
     assert_allclose(modal[: model.n_components_], model.means_, atol=0.3)
     densities = np.exp(tree.log_likelihood["x"]).mean(("chain", "draw"))
     assert_allclose(np.log(densities), model.score_samples(x), atol=0.1)
-    assert tree.posterior_predictive["x"].shape == (*drawn["n_clusters"].shape, 60, 1)
-    assert np.isfinite(tree.posterior_predictive["x"]).all()
+    assert tree.posterior_predictive["x0"].shape == (*drawn["n_clusters"].shape, 60)
+    assert np.isfinite(tree.posterior_predictive["x0"]).all()
 
 
 @pytest.mark.filterwarnings("ignore:Estimated shape parameter")

@@ -39,12 +39,12 @@ def test_arviz_reads_the_export(species):
     one = species.draws_[1, 7]
     assert_allclose(tree.log_likelihood["x"][1, 7], one.log_prob(X))
     assert_allclose(
-        tree.posterior_predictive["x"].std(("chain", "draw", "row")), X.std(), rtol=0.05
+        [column.std() for column in tree.posterior_predictive.values()], X.std(), rtol=0.05
     )
     assert arviz_stats.psense(tree, var_names="means")["means"].shape == (3, 4)
     arviz_plots.plot_trace(tree, var_names="weights")
     arviz_plots.plot_rank(tree, var_names="weights")
-    arviz_plots.plot_ppc_dist(tree.sel(feature=X.columns[2]), num_samples=10)
+    arviz_plots.plot_ppc_dist(tree, var_names=X.columns[2], num_samples=10)
     plt.close("all")
 
 

@@ -13,16 +13,18 @@ from numpy.typing import ArrayLike
 
 from bayesgda.backend.arrays import Array
 from bayesgda.backend.errors import PriorUnavailableError, require_memory
+from bayesgda.backend.locks import IMPORT_LOCK
 from bayesgda.backend.trees import concatenate, merge_axes, take
 from bayesgda.core.draws import Draws
 from bayesgda.core.likelihood import pointwise_log_likelihood
 from bayesgda.data.labels import LabelsLike, read_counts
 from bayesgda.data.tables import TableLike
 from bayesgda.fitted.model import FittedModel
-from bayesgda.fitted.simulation import replicate
+from bayesgda.fitted.simulation import impute_draws, replicate
 from bayesgda.posterior.posterior import Posterior
 from bayesgda.posterior.prior_draws import sample_prior
 from bayesgda.posterior.target import Chains
+from bayesgda.report.panels import CHECKED_GROUPS, by_feature
 
 Group: TypeAlias = dict[str, Array]
 
@@ -72,19 +74,19 @@ def to_datatree(
     }
     of_rows = {"x": ["row", "feature"], "y": ["row"]}
     dims: dict[str, Any] = {"posterior": of_parameters, "prior": of_parameters}
-    dims |= dict.fromkeys(["observed_data", "posterior_predictive", "prior_predictive"], of_rows)
+    dims |= dict.fromkeys([*CHECKED_GROUPS, "constant_data"], of_rows)
     dims |= {"log_likelihood": {"x": ["row"]}}
     tree = {
         name: arviz_base.dict_to_dataset(
             variables,
             coords=coords,
             dims=dims.get(name, {}),
-            sample_dims=[] if name == "observed_data" else _SAMPLE_DIMS,
+            sample_dims=[] if name in ("observed_data", "constant_data") else _SAMPLE_DIMS,
             check_conventions=False,
         )
         for name, variables in groups.items()
     }
-    return xr.DataTree.from_dict(tree)
+    return xr.DataTree.from_dict(tree if X is None else tree | by_feature(tree, features))
 
 
 def _parameters(model: FittedModel, draws: Draws) -> Group:
@@ -118,8 +120,15 @@ def _data_groups(
     what = "The posterior predictive draws, which fewer rows would shrink,"
     require_memory(what, math.prod(chains.draws.shape), *values.shape)
     rng = np.random.default_rng(posterior.seed)
+    completed = values
+    if np.isnan(values).any():
+        # Cells missing at random leave a biased sample, so checks are of completed data.
+        # ArviZ would also rank a NaN below every replicate.
+        completed = impute_draws(model, X, y, 1, rng)[0][:, model.schema.kept]
     groups = {
-        "observed_data": {"x": values} | ({} if labels is None else {"y": np.asarray(y).ravel()}),
+        "observed_data": {"x": completed},
+        # Replicates are drawn given the labels, so ArviZ must not compare those.
+        "constant_data": {"x": values} | ({} if labels is None else {"y": np.asarray(y).ravel()}),
         "log_likelihood": {
             "x": weights * pointwise_log_likelihood(chains.draws, values, labels, classes)
         },
@@ -139,7 +148,8 @@ def _data_groups(
 
 def _log_prior(posterior: Posterior, chains: Chains) -> Group:
     """Evaluate each draw under its own candidate prior, centred so that their weights stay put."""
-    from bayesgda.posterior.model import log_prior
+    with IMPORT_LOCK:
+        from bayesgda.posterior.model import log_prior
 
     picks, pooled = chains.stats["candidate"], merge_axes((chains.draws, chains.sites))
     priors, group = posterior.candidates.models, dict[str, Any]()
