@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from bayesgda.backend.errors import DegenerateFitError, SamplingWarning
+from bayesgda.backend.locks import IMPORT_LOCK
 from bayesgda.core.draws import Draws
 from bayesgda.core.mixture import Mixture
 from bayesgda.estimators.bayesian_discriminant import BayesianGDA, BayesianLDA, BayesianQDA
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
     from bayesgda.report.ranking import rank_models
     from bayesgda.report.scores import score_models
 
-# These need pandas, NumPyro, Matplotlib or more of scikit-learn, so they load on first use.
+# These need HDF5, NumPyro, Matplotlib or more of scikit-learn, so they load on first use.
 _LAZY_MODULES = {"numpyro": "numpyro", "plot": "report.plot"}
 _LAZY_NAMES = {
     "Comparison": "report.comparison",
@@ -76,10 +77,11 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name in _LAZY_MODULES:
-        return import_module(f"{__name__}.{_LAZY_MODULES[name]}")
-    if name in _LAZY_NAMES:
-        return getattr(import_module(f"{__name__}.{_LAZY_NAMES[name]}"), name)
+    with IMPORT_LOCK:
+        if name in _LAZY_MODULES:
+            return import_module(f"{__name__}.{_LAZY_MODULES[name]}")
+        if name in _LAZY_NAMES:
+            return getattr(import_module(f"{__name__}.{_LAZY_NAMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -12,6 +12,9 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import numpy as np
 
+from bayesgda.backend.forks import require_unforked
+from bayesgda.backend.programs import jit
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -31,7 +34,22 @@ def accelerator() -> jax.Device | None:
 
 @contextmanager
 def _scope() -> Iterator[None]:
-    with jax.enable_x64(True), jax.default_device(_processor()):
+    """Set, for this thread, each of JAX's options that could change our results or stop them."""
+    require_unforked()
+    with (
+        jax.enable_x64(True),
+        jax.default_device(_processor()),
+        jax.default_matmul_precision(None),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.threefry_partitionable(True),
+        jax.transfer_guard("allow"),
+        jax.disable_jit(False),
+        jax.debug_nans(False),  # a collapsed run is NaN, and a padded component's weight log 0
+        jax.debug_infs(False),
+        jax.debug_key_reuse(False),
+        jax.check_tracer_leaks(False),
+    ):
         yield
 
 
@@ -55,4 +73,4 @@ def on_host(function: Callable[P, T]) -> Callable[P, T]:
 def compiled(function: Callable[P, T], **options: Any) -> Callable[P, T]:
     """Compile a function of rows with the widest vectors that the processor has, `on_host`."""
     wide_vectors = {"xla_cpu_prefer_vector_width": 512}
-    return on_host(jax.jit(function, compiler_options=wide_vectors, **options))
+    return on_host(jit(function, compiler_options=wide_vectors, **options))

@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike
 
 from bayesgda.backend.arrays import Array, append_axes, as_array, move_axis, namespace
 from bayesgda.backend.errors import require_memory
+from bayesgda.backend.locks import IMPORT_LOCK
 from bayesgda.backend.random import Random, Seed, Stream, categorical, chi_square
 from bayesgda.backend.trees import concatenate, merge_axes, take_components
 from bayesgda.core import algebra
@@ -298,7 +299,9 @@ class Mixture:
 
     def to_numpyro(self) -> Distribution:
         """Return the same distribution as a NumPyro ``MixtureSameFamily``, in JAX's precision."""
-        import numpyro.distributions as dist
+        with IMPORT_LOCK:
+            # ArviZ loads NumPyro lazily, and `import numpyro.distributions` would then run twice.
+            from numpyro import distributions as dist
 
         own = jax.tree.map(jnp.asarray, self)
         if self.df is None:

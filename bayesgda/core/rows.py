@@ -59,7 +59,9 @@ class Rows:
     @property
     def n_places(self) -> Scalar:
         """The rows in the blocks that are read, with their padding."""
-        return self.n_blocks * self.weights.shape[1]
+        # Outside compiled code, JAX's own arithmetic would run under the user's settings.
+        is_traced = isinstance(self.n_blocks, jax.core.Tracer)
+        return (self.n_blocks if is_traced else int(self.n_blocks)) * self.weights.shape[1]
 
     def block_weights(self, index: Scalar) -> Array:
         """Return the weights of one block, (B,), or of several."""

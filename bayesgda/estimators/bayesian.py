@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from bayesgda.backend.arrays import read_only
 from bayesgda.backend.errors import SamplingWarning, warn
+from bayesgda.backend.locks import IMPORT_LOCK
 from bayesgda.backend.options import require_between, require_choice, require_count
 from bayesgda.backend.random import Seed, new_seed
 from bayesgda.core.draws import Draws
@@ -101,7 +102,8 @@ class Bayesian(MixtureEstimator):
             Columns ``mean``, ``sd``, ``lower``, ``upper``, ``ess_bulk``, ``ess_tail``, ``r_hat``
             and ``mcse_mean``, with one row such as ``means[setosa, petal width]`` a parameter.
         """
-        from bayesgda.report.summary import summarise
+        with IMPORT_LOCK:
+            from bayesgda.report.summary import summarise
 
         model = self._model
         table = summarise(model, require_between(prob, "prob", 0, 1))
@@ -133,11 +135,14 @@ class Bayesian(MixtureEstimator):
         xarray.DataTree
             ``posterior`` holds ``weights``, ``means`` and ``covariances`` over ``component``,
             ``feature`` and ``feature_bis``. Given data, there are also ``observed_data``,
-            ``log_likelihood`` (of x and y jointly), ``posterior_predictive``, ``prior``,
-            ``prior_predictive`` and ``log_prior`` (a term for each of the prior's variables).
-            The last three are there as far as the prior can be simulated and evaluated.
+            ``constant_data`` (x and y as given), ``log_likelihood`` (of x and y jointly),
+            ``posterior_predictive``, ``prior``, ``prior_predictive`` and ``log_prior`` (a term for
+            each of the prior's variables). The last three are there as far as the prior can be
+            simulated and evaluated. Observed and predicted rows have a variable for each feature,
+            and in ``observed_data`` one random imputation fills any missing cells.
         """
-        from bayesgda.report.arviz import to_datatree
+        with IMPORT_LOCK:
+            from bayesgda.report.arviz import to_datatree
 
         return to_datatree(self.fitted_model(), X, y, sample_weight, component_dim)
 
@@ -162,6 +167,7 @@ class Bayesian(MixtureEstimator):
             data would remove); ``typicality``, the chance that a row from the model is less
             probable than this one; and ``effective_size``, the draws' worth behind the interval.
         """
-        from bayesgda.report.uncertainty import uncertainty_table
+        with IMPORT_LOCK:
+            from bayesgda.report.uncertainty import uncertainty_table
 
         return uncertainty_table(self.fitted_model(), X, require_between(prob, "prob", 0, 1))

@@ -12,6 +12,7 @@ from jaxtyping import Float, Int
 
 from bayesgda.backend.arrays import Array, Flag, Scalar
 from bayesgda.backend.devices import compiled, on_host, place
+from bayesgda.backend.programs import jit
 from bayesgda.backend.trees import choose, take
 from bayesgda.core.covariance import Covariance
 from bayesgda.core.e_step import EStep, e_step
@@ -184,10 +185,10 @@ def run_batch(rows: tuple[Rows, ...], batch: Settings, n_runs: Scalar) -> Progre
     return jax.lax.fori_loop(0, n_runs, run, jax.vmap(_begin)(batch).progress)
 
 
-_maximise_once = jax.jit(_maximise)
+_maximise_once = jit(_maximise)
 
 
-@jax.jit
+@jit
 def _between_passes(
     settings: Settings, state: _LoopState, mixture: Mixture, frame: Frame, seen: EStep
 ) -> tuple[_LoopState, tuple[Mixture, Frame], Flag]:

@@ -13,6 +13,7 @@ from jaxtyping import Float, Int
 
 from bayesgda.backend.arrays import Array, Flag, Scalar, safe_divide
 from bayesgda.backend.devices import on_host
+from bayesgda.backend.programs import jit
 from bayesgda.backend.threads import map_threads
 from bayesgda.core.covariance import Covariance
 from bayesgda.core.density import LOG_TWO_PI
@@ -145,12 +146,12 @@ def _iterate(rule: Rule, moments: Moments, frame: Frame, max_cycles: Scalar) -> 
     return jax.lax.while_loop(goes_on, cycle, start)
 
 
-_iterate_on_host = on_host(jax.jit(_iterate))
-m_step_on_host = on_host(jax.jit(m_step))
+_iterate_on_host = on_host(jit(_iterate))
+m_step_on_host = on_host(jit(m_step))
 
 
 @on_host
-@jax.jit
+@jit
 def maximise_nearby(rule: Rule, moments: Moments, frame: Frame) -> Mixture:
     """Maximise each of a stack of `moments`, starting from the frame of a neighbouring maximum."""
     maxima = jax.lax.map(lambda one: _iterate(rule, one, frame, _NEARBY_CYCLES), moments)

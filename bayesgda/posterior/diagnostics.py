@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from bayesgda.backend.arrays import Array, move_axis
+from bayesgda.backend.locks import IMPORT_LOCK
 from bayesgda.posterior.target import Chains
 
 MAX_R_HAT, MIN_ESS = 1.01, 400  # as Vehtari, Gelman, Simpson, Carpenter and Bürkner (2021) advise
@@ -63,7 +64,8 @@ def diagnose(chains: Chains, extra: list[Array] | None = None) -> Diagnostics:
 
 def r_hat(traces: Float[Array, "P chain draw"]) -> Float[Array, " P"]:
     """Return each trace's R-hat; a single chain is compared with itself, half against half."""
-    from arviz_stats.base import array_stats
+    with IMPORT_LOCK:
+        from arviz_stats.base import array_stats
 
     return array_stats.rhat(traces if traces.shape[1] > 1 else _halves(traces[:, 0]))
 
@@ -74,7 +76,8 @@ def _halves(chains: Float[Array, "n draw"]) -> Float[Array, "n 2 half"]:
 
 
 def _judge(traces: Float[Array, "chain draw P"]) -> Diagnostics:
-    from arviz_stats.base import array_stats
+    with IMPORT_LOCK:
+        from arviz_stats.base import array_stats
 
     varying = traces[..., np.ptp(traces, axis=(0, 1)) > 0]
     if not varying.size:

@@ -14,6 +14,7 @@ from jaxtyping import Float
 
 from bayesgda.backend.arrays import Array, Scalar
 from bayesgda.backend.devices import compiled, on_host, place
+from bayesgda.backend.programs import jit
 from bayesgda.backend.random import Stream, dirichlet, new_key
 from bayesgda.backend.trees import take
 from bayesgda.core.draws import Draws
@@ -87,6 +88,7 @@ def sweep_seconds(target: Target, K: int, d: int) -> float:
     return 1e-9 * nanoseconds * (1 + can_split(target) + can_move_rows(target))
 
 
+@jit  # traced once, for both the shapes and the loop
 def _sweep(target: Target, state: GibbsState) -> tuple[GibbsState, Chains]:
     """Draw what is latent in the rows, any number of components, and then the parameters."""
     rng, prior = Stream(jax.random.fold_in(new_key(state.seed), state.n_sweeps)), target.prior
@@ -146,13 +148,12 @@ def _advance(
     target: Target, thin: Scalar, size: int, n: Scalar, state: GibbsState
 ) -> tuple[GibbsState, Chains]:
     """Make `n` draws, at most `size`, in one compiled loop."""
-    sweep = jax.jit(_sweep)
-    _, shapes = jax.eval_shape(sweep, target, state)
+    _, shapes = jax.eval_shape(_sweep, target, state)
     blank = jax.tree.map(lambda leaf: jnp.zeros((size, *leaf.shape), leaf.dtype), shapes)
 
     def step(index: Array, carry: tuple[GibbsState, Chains]) -> tuple[GibbsState, Chains]:
         state, records = carry
-        state, record = sweep(target, state)
+        state, record = _sweep(target, state)
         return state, jax.tree.map(lambda old, new: old.at[index // thin].set(new), records, record)
 
     return jax.lax.fori_loop(0, n * thin, step, (state, blank))

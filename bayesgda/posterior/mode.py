@@ -17,6 +17,8 @@ from numpyro.infer.util import potential_energy
 
 from bayesgda.backend.arrays import Array, Flag
 from bayesgda.backend.devices import on_host
+from bayesgda.backend.programs import jit
+from bayesgda.posterior.handlers import own_handlers
 from bayesgda.posterior.metric import Root
 from bayesgda.posterior.model import model
 from bayesgda.posterior.target import Start, Target
@@ -83,7 +85,7 @@ def _unflatten(position: Float[Array, " P"], template: Sites) -> Sites:
 
 
 @on_host
-@jax.jit
+@jit
 def _unconstrain(target: Target, sites: Sites) -> Sites:
     """Return every variable's unconstrained value: from `sites`, or else at its prior mean."""
     values: Sites = {}
@@ -104,12 +106,13 @@ def _unconstrain(target: Target, sites: Sites) -> Sites:
         values[name] = value
         return transform(value)
 
-    handlers.substitute(model, substitute_fn=place)(target)
+    with own_handlers():
+        handlers.substitute(model, substitute_fn=place)(target)
     return values
 
 
 @on_host
-@jax.jit
+@jit
 def _derivatives(
     target: Target, template: Sites, position: Float[Array, " P"], with_hessian: Flag
 ) -> tuple[Array, Float[Array, " P"], Array]:
@@ -118,7 +121,8 @@ def _derivatives(
     is_dense = size <= _DENSE_LIMIT
 
     def potential(position: Array) -> Array:
-        return potential_energy(model, (target,), {}, unravel(jnp.asarray(position)))
+        with own_handlers():
+            return potential_energy(model, (target,), {}, unravel(jnp.asarray(position)))
 
     def add_column(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         direction = (jnp.arange(size) == i).astype(position.dtype)

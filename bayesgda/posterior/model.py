@@ -11,6 +11,7 @@ from numpyro.infer.util import compute_log_probs
 
 from bayesgda.backend.arrays import Array, Scalar
 from bayesgda.backend.devices import on_host
+from bayesgda.backend.programs import jit
 from bayesgda.backend.trees import take
 from bayesgda.core.classes import restrict
 from bayesgda.core.draws import Draws
@@ -18,6 +19,7 @@ from bayesgda.core.likelihood import log_likelihood
 from bayesgda.core.mixture import Mixture
 from bayesgda.core.moments import Moments
 from bayesgda.core.scoring import score_traced
+from bayesgda.posterior.handlers import own_handlers
 from bayesgda.posterior.target import Target
 from bayesgda.priors.defaults import DF_RATE, DF_SHAPE
 from bayesgda.priors.protocol import PriorModel, Sites
@@ -63,7 +65,7 @@ def row_log_likelihoods(
 
 
 @on_host
-@jax.jit
+@jit
 def log_prior(prior: PriorModel, draws: Draws, sites: Sites | None) -> Sites:
     """Return each variable's log-density, up to a constant, at draws on one leading axis."""
 
@@ -72,6 +74,7 @@ def log_prior(prior: PriorModel, draws: Draws, sites: Sites | None) -> Sites:
         anchored, values = prior.anchored(
             sites or {**prior.variables(draw), "weights": draw.weights}
         )
-        return compute_log_probs(anchored.numpyro_model, (), {}, values)[0]
+        with own_handlers():
+            return compute_log_probs(anchored.numpyro_model, (), {}, values)[0]
 
     return jax.lax.map(at, (draws, sites))

@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Int
 
 from bayesgda.backend.arrays import Array
+from bayesgda.backend.locks import IMPORT_LOCK
 from bayesgda.backend.threads import map_threads
 from bayesgda.posterior.relabel import assign
 from bayesgda.posterior.target import Start, Target
@@ -88,6 +89,7 @@ def _swapped(start: Start, pairs: list[tuple[int, int]]) -> list[Start]:
 
 
 def _potentials(target: Target, starts: list[Start]) -> list[float]:
-    from bayesgda.posterior.mode import find_mode
+    with IMPORT_LOCK:
+        from bayesgda.posterior.mode import find_mode
 
     return map_threads(lambda start: find_mode(target, start).potential, starts)

@@ -19,10 +19,12 @@ from numpyro.infer.util import potential_energy
 
 from bayesgda.backend.arrays import Array, Scalar
 from bayesgda.backend.devices import on_host, place
+from bayesgda.backend.programs import jit
 from bayesgda.backend.random import KEY_KIND, new_key
 from bayesgda.backend.threads import map_threads, serial_blas
 from bayesgda.backend.trees import choose
 from bayesgda.core.draws import Draws
+from bayesgda.posterior.handlers import own_handlers
 from bayesgda.posterior.metric import Root
 from bayesgda.posterior.mode import find_mode
 from bayesgda.posterior.model import DF_SITE, LIKELIHOOD_SITE, model
@@ -30,6 +32,7 @@ from bayesgda.posterior.target import Chains, Start, Target, batch_size, n_cells
 from bayesgda.priors.protocol import PriorModel, Sites
 
 _MOST_DRAWS = 100  # from one call: a draw is many gradients, and Ctrl-C must stay near
+_MOST_DOUBLINGS = 10  # of a trajectory, as in Stan and NumPyro
 _DF_CURVATURE = 10.0  # of log df, of which moments say nothing: an sd of about a third
 _JITTER, _FIRST_STEP = 0.5, 0.3  # in posterior sds: of each chain's start, and of its first steps
 # A conjugate posterior is close to its normal approximation; others need shorter steps.
@@ -77,9 +80,7 @@ def sample(
     if target.rows:
         target = replace(target, observed=tuple(rows.joined() for rows in target.rows))
     target, whitenings = place((target, dict(zip(distinct, found, strict=True))))
-    with jax.enable_x64(True):
-        shapes = _fresh_state.eval_shape(target, n_warmup, whitenings[id(starts[0])], seeds[0])
-    blank = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+    blank = _blank_state(target, n_warmup, whitenings[id(starts[0])], seeds[0])
     size = min(batch_size(n_cells(starts[0].mixture)), _MOST_DRAWS)
 
     def advance(n: int, chain: _Chain) -> tuple[_Chain, Chains]:
@@ -107,14 +108,17 @@ def _kernel(
         # With a closed form the Hessian is of the whole posterior, and adapting only adds noise.
         adapt_mass_matrix=not target.has_closed_form,
         target_accept_prob=_CONJUGATE_ACCEPTANCE if is_conjugate else _ACCEPTANCE,
+        max_tree_depth=_MOST_DOUBLINGS,
         rng_key=key,
     )
     return state, step
 
 
-@jax.jit
+@jit
 def _potential(target: Target, whitening: Whitening, u: Float[Array, " P"]) -> Array:
-    return potential_energy(model, (replace(target, prior=whitening.prior),), {}, whitening(u))
+    anchored, values = replace(target, prior=whitening.prior), whitening(u)
+    with own_handlers():
+        return potential_energy(model, (anchored,), {}, values)
 
 
 def _with_keys(state: HMCState, convert: Callable[[jax.Array], jax.Array]) -> HMCState:
@@ -123,13 +127,19 @@ def _with_keys(state: HMCState, convert: Callable[[jax.Array], jax.Array]) -> HM
     return state._replace(rng_key=convert(state.rng_key), adapt_state=adaptation)
 
 
-@partial(jax.jit, static_argnums=1)
+@on_host
+def _blank_state(target: Target, n_warmup: int, whitening: Whitening, seed: Scalar) -> HMCState:
+    shapes = jax.eval_shape(lambda: _fresh_state(target, n_warmup, whitening, seed))
+    return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+
+
+@partial(jit, static_argnums=1)
 def _fresh_state(target: Target, n_warmup: int, whitening: Whitening, seed: Scalar) -> HMCState:
     return _with_keys(_kernel(target, n_warmup, whitening, seed)[0], jax.random.key_data)
 
 
 @on_host
-@partial(jax.jit, static_argnums=(1, 2))
+@partial(jit, static_argnums=(1, 2))
 def _advance(
     target: Target, n_warmup: int, size: int, chain: _Chain, n: Scalar
 ) -> tuple[HMCState, Chains]:
@@ -140,12 +150,26 @@ def _advance(
 
     def draw(state: HMCState, index: jax.Array) -> tuple[HMCState, Any]:
         state = jax.lax.cond(index < n, step, lambda state: state, state)
-        stats = {"diverging": state.diverging, "energy": state.energy, "n_steps": state.num_steps}
-        return state, (state.z, stats)
+        return state, (state.z, _sample_stats(state))
 
     state, (positions, stats) = jax.lax.scan(draw, state, jnp.arange(size))
     batch = jax.lax.map(partial(_record, target, chain.whitening), positions)
     return _with_keys(state, jax.random.key_data), batch._replace(stats=batch.stats | stats)
+
+
+def _sample_stats(state: HMCState) -> dict[str, Array]:
+    """Describe a draw under ArviZ's names; `lp` is of the unconstrained variables, as in Stan."""
+    depth = jnp.frexp(state.num_steps.astype(float))[1]  # a tree of depth k has under 2^k steps
+    return {
+        "acceptance_rate": state.accept_prob,
+        "diverging": state.diverging,
+        "energy": state.energy,
+        "lp": -state.potential_energy,
+        "n_steps": state.num_steps,
+        "reached_max_tree_depth": depth >= _MOST_DOUBLINGS,
+        "step_size": state.adapt_state.step_size,
+        "tree_depth": depth,
+    }
 
 
 def _record(target: Target, whitening: Whitening, u: Float[Array, " P"]) -> Chains:
@@ -157,7 +181,7 @@ def _record(target: Target, whitening: Whitening, u: Float[Array, " P"]) -> Chai
             return biject_to(site["fn"].support)(values[site["name"]])
         return None
 
-    with handlers.trace() as trace, handlers.substitute(substitute_fn=constrain):
+    with own_handlers(), handlers.trace() as trace, handlers.substitute(substitute_fn=constrain):
         mixture = model(replace(target, prior=whitening.prior))
     sites = {
         name: site["value"]

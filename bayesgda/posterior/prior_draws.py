@@ -9,6 +9,7 @@ import numpy as np
 
 from bayesgda.backend.devices import on_host
 from bayesgda.backend.errors import PriorUnavailableError
+from bayesgda.backend.locks import IMPORT_LOCK
 from bayesgda.backend.random import new_key, new_seed
 from bayesgda.backend.trees import take
 from bayesgda.core.covariance import Covariance
@@ -55,18 +56,23 @@ def _gibbs_without_rows(prior: PriorModel, near: Mixture, n: int, seed: int) -> 
 @on_host
 def _run_forwards(prior: PriorModel, n: int, seed: int) -> Draws:
     """Simulate the NumPyro model, unless that would pass over part of its density."""
-    from numpyro import handlers
+    with IMPORT_LOCK:
+        from numpyro import handlers
+
+        from bayesgda.posterior.handlers import own_handlers
 
     def draw(key: jax.Array) -> Draws:
         checked = handlers.substitute(prior.numpyro_model, substitute_fn=_require_generative)
         try:
-            return Draws.from_mixture(handlers.seed(checked, key)())
+            with own_handlers():
+                return Draws.from_mixture(handlers.seed(checked, key)())
         except NotImplementedError:
             raise _refusal(
                 "has a variable that cannot be sampled, such as an improper one"
             ) from None
 
-    return jax.jit(jax.vmap(draw))(jax.random.split(new_key(seed), n))
+    # Not `programs.jit`, as this program is freed on return.
+    return jax.jit(lambda seed: jax.vmap(draw)(jax.random.split(new_key(seed), n)))(seed)
 
 
 def _require_generative(site: dict[str, Any]) -> None:

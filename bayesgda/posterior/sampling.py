@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Int
 
 from bayesgda.backend.arrays import Array
+from bayesgda.backend.locks import IMPORT_LOCK
 from bayesgda.backend.random import new_seeds
 from bayesgda.backend.trees import concatenate, evenly_spaced, merge_axes, take
 from bayesgda.posterior import gibbs
@@ -138,7 +139,8 @@ class _Sampler:
         n_draws, n_warmup = int((self.picks == candidate).sum(1).max()), self.n_warmup
         seeds = new_seeds(self.rng, len(self.starts))
         if self.blank.method == "nuts":
-            from bayesgda.posterior import nuts
+            with IMPORT_LOCK:
+                from bayesgda.posterior import nuts
 
             return nuts.sample(target, self.starts, seeds, n_warmup, n_draws)
         if candidate in self.states:

@@ -10,10 +10,10 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import gammaincc
 from jaxtyping import Float
+from numpyro import distributions as dist
 
 from bayesgda.backend.arrays import Array
 from bayesgda.backend.linalg import each_matrix
@@ -48,11 +48,18 @@ class Normal(dist.Distribution):
 
 
 class InverseWishart(dist.InverseWishartCholesky):
-    """NumPyro's, of the Cholesky factor, evaluated through `each_matrix`."""
+    """NumPyro's, of the Cholesky factor, evaluated through `each_matrix`.
+
+    NumPyro's check of a factor compiles small programs for every size, which are never freed.
+    """
+
+    def __init__(self, df: Float[Array, " G"], scale_tril: Float[Array, "*batch d d"]) -> None:
+        super().__init__(df, scale_tril=scale_tril, validate_args=False)
 
     def log_prob(self, value: Float[Array, "G d d"]) -> Float[Array, " G"]:
         def piece(value: Array, df: Array, root: Array) -> Array:
-            return dist.InverseWishartCholesky(df, scale_tril=root).log_prob(value)
+            wishart = dist.InverseWishartCholesky(df, scale_tril=root, validate_args=False)
+            return wishart.log_prob(value)
 
         root = jnp.broadcast_to(self.scale_tril, value.shape)
         return each_matrix(piece, value, self.concentration, root)

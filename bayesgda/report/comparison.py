@@ -10,6 +10,7 @@ import pandas as pd
 from jaxtyping import Int
 
 from bayesgda.backend.arrays import Array
+from bayesgda.backend.locks import IMPORT_LOCK
 from bayesgda.backend.options import require_between, require_count
 from bayesgda.data.labels import LabelsLike
 from bayesgda.data.tables import TableLike, row_index
@@ -76,7 +77,8 @@ class Comparison:
         -------
         matplotlib.axes.Axes
         """
-        from bayesgda.report.plot.curves import gaps
+        with IMPORT_LOCK:
+            from bayesgda.report.plot.curves import gaps
 
         return gaps(self._largest(require_count(n_parameters, "n_parameters")), self.prob, ax)
 

@@ -15,6 +15,7 @@ from jaxtyping import Float, Int
 from scipy.special import logsumexp
 
 from bayesgda.backend.arrays import Array
+from bayesgda.backend.locks import IMPORT_LOCK
 from bayesgda.backend.threads import map_threads
 from bayesgda.core.bayes_rule import log_normalise
 from bayesgda.core.classes import class_prior_ratios, restrict, sum_by_class
@@ -148,7 +149,8 @@ def _smoothed_ratios(
     log_likelihoods: Float[Array, "B S"],
 ) -> tuple[Float[Array, "B S"], Float[Array, " B"]]:
     """Return the smoothed log-ratios of each row, and their Pareto k."""
-    from arviz_stats.base import array_stats
+    with IMPORT_LOCK:
+        from arviz_stats.base import array_stats
 
     log_ratios, pareto_k = np.negative(log_likelihoods), np.zeros(len(log_likelihoods))
     has_tail = np.ptp(log_likelihoods, axis=1) > _CONSTANT
