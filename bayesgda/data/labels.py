@@ -61,7 +61,9 @@ def as_labels(y: LabelsLike) -> LabelsLike:
     if type(y) is np.ndarray and y.ndim == 1 and y.dtype.isnative:
         return y
     if isinstance(y, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
-        return y.to_numpy() if isinstance(y, pd.MultiIndex) else getattr(y, "array", y)
+        y = y.to_numpy() if isinstance(y, pd.MultiIndex) else getattr(y, "array", y)
+        # pandas 2 warns at factorising its own wrapper of a NumPy array.
+        return y.to_numpy() if type(y) is pd.arrays.NumpyExtensionArray else y
     if isinstance(y, np.ma.MaskedArray):
         y = y.tolist()
     if isinstance(y, list | tuple):

@@ -181,15 +181,15 @@ _VALUES = {
 }
 
 
-def _by_arguments(kind: type) -> Record:
+def _by_arguments(kind: type, *arguments: str) -> Record:
     """Save another library's object as the arguments of its constructor."""
 
     def fields(value: Any) -> Fields:
         apart = getattr(value, "cvargs", {})  # where a repeated splitter keeps n_splits
-        names = inspect.signature(kind).parameters
+        names = arguments or inspect.signature(kind).parameters
         return {name: apart[name] if name in apart else getattr(value, name) for name in names}
 
-    return Record((kind,), fields, lambda arguments: kind(**arguments))
+    return Record((kind,), fields, lambda values: kind(**values))
 
 
 _SPLITTERS = (
@@ -197,7 +197,9 @@ _SPLITTERS = (
     *("ShuffleSplit", "StratifiedShuffleSplit", "PredefinedSplit", "TimeSeriesSplit"),
 )
 _FOREIGN_RECORDS = {name: _by_arguments(getattr(model_selection, name)) for name in _SPLITTERS}
-_FOREIGN_RECORDS["SeedSequence"] = _by_arguments(np.random.SeedSequence)
+_FOREIGN_RECORDS["SeedSequence"] = _by_arguments(  # older NumPy gives it no signature
+    np.random.SeedSequence, "entropy", "spawn_key", "pool_size", "n_children_spawned"
+)
 
 
 class Encoder:
