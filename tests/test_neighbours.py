@@ -65,17 +65,18 @@ def test_numpyro_models_in_threads_never_overlap():
         return unit_prior(K, d)
 
     def fit(shift):
-        model = bg.BayesianLDA(prior=prior, **FEW).fit(X + shift, y)
-        together.wait(PATIENCE)
+        return bg.BayesianLDA(prior=prior, n_chains=1, random_state=0).fit(X + shift, y)
+
+    def export(model, shift):
         return model.to_arviz(X + shift, y)
 
-    together = threading.Barrier(2)
     with ThreadPoolExecutor(2) as pool:
-        trees = list(pool.map(fit, [-5, 5]))
+        models = list(pool.map(fit, [-5, 5]))
+        trees = list(pool.map(export, models, [-5, 5]))
     assert not overlaps
     for shift, tree in zip([-5, 5], trees, strict=True):
         means = tree.posterior["means"].mean(("chain", "draw", "feature"))
-        assert_allclose(means, shift + X.reshape(2, -1).mean(1), atol=0.3)
+        assert_allclose(means, shift + X.reshape(2, -1).mean(1), atol=0.1)
         assert set(tree.log_prior) == {"means", "weights"}
         assert_allclose(tree.prior["means"].std(), 10, rtol=0.2)
 
