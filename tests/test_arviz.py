@@ -68,7 +68,19 @@ def test_predictive_checks_give_each_feature_a_panel(make):
         assert titles == features
     for ranks in arviz_stats.loo_pit(tree).values():
         assert stats.kstest(ranks, "uniform").pvalue > 0.05
-    assert arviz_stats.loo(tree).n_data_points == 100
+    assert arviz_stats.loo(tree).n_data_points == tree.observed_data.sizes["row"]
+
+
+def test_rows_that_say_nothing_are_left_out():
+    X, y = two()
+    weights = np.where(np.arange(100) == 3, 0, 1)
+    model = bg.BayesianQDA(prior=bg.NormalInverseWishart(), unlabeled=-1, **FEW).fit(X, y, weights)
+    X[[5, 7]], y[5] = np.nan, -1  # row 7 still has its label
+    tree, rows = model.to_arviz(X, y, weights), np.delete(np.arange(100), [3, 5])
+    assert_array_equal(arviz_stats.loo_pit(tree)["row"], rows)
+    assert_array_equal(tree.constant_data["x"], X[rows])
+    assert_array_equal(tree.constant_data["y"], y[rows])
+    assert_array_equal(tree.observed_data["x1"].sel(row=slice(8, None)), X[8:, 1])
 
 
 def test_loo_pit_is_each_features_rank_with_the_whole_row_left_out():

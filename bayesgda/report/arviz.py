@@ -65,7 +65,8 @@ def to_datatree(
         # ArviZ would read this total as one value per row, and under Gibbs it lags a sweep.
         groups["sample_stats"] = {k: v for k, v in chains.stats.items() if k != "log_likelihood"}
     if X is not None:
-        groups |= _data_groups(model, chains, X, y, sample_weight)
+        coords["row"], of_data = _data_groups(model, chains, X, y, sample_weight)
+        groups |= of_data
 
     of_parameters = {
         "weights": [component_dim],
@@ -110,13 +111,18 @@ def _prior_variables(model: FittedModel, chains: Chains, reserved: list[str]) ->
 
 def _data_groups(
     model: FittedModel, chains: Chains, X: TableLike, y: LabelsLike, sample_weight: ArrayLike | None
-) -> dict[str, Group]:
+) -> tuple[Array, dict[str, Group]]:
+    """Return the positions of the rows that bear on the posterior, and the groups about them."""
     posterior, classes = model.known_posterior, model.spec.component_class
     if posterior.size is not None:
         classes = np.zeros(chains.draws.n_components, int)
     values = model.schema.read(X)
-    n, labels = len(values), model.encode(y, len(values))
-    weights = read_counts(sample_weight, n)
+    labels, weights = model.encode(y, len(values)), read_counts(sample_weight, len(values))
+    # Other rows have a constant likelihood, on which ArviZ's importance sampling fails.
+    is_seen = ~np.isnan(values).all(1) | (labels is not None and labels >= 0)
+    rows = np.flatnonzero(is_seen & (weights > 0))
+    values, labels, weights = take((values, labels, weights), rows)
+    n = len(rows)
     what = "The posterior predictive draws, which fewer rows would shrink,"
     require_memory(what, math.prod(chains.draws.shape), *values.shape)
     rng = np.random.default_rng(posterior.seed)
@@ -124,18 +130,19 @@ def _data_groups(
     if np.isnan(values).any():
         # Cells missing at random leave a biased sample, so checks are of completed data.
         # ArviZ would also rank a NaN below every replicate.
-        completed = impute_draws(model, X, y, 1, rng)[0][:, model.schema.kept]
+        completed = impute_draws(model, X, y, 1, rng)[0][np.ix_(rows, model.schema.kept)]
     groups = {
         "observed_data": {"x": completed},
         # Replicates are drawn given the labels, so ArviZ must not compare those.
-        "constant_data": {"x": values} | ({} if labels is None else {"y": np.asarray(y).ravel()}),
+        "constant_data": {"x": values}
+        | ({} if labels is None else {"y": np.asarray(y).ravel()[rows]}),
         "log_likelihood": {
             "x": weights * pointwise_log_likelihood(chains.draws, values, labels, classes)
         },
         "posterior_predictive": {"x": replicate(chains.draws, labels, classes, n, rng)},
     }
     if posterior.size is not None:  # the prior's variables then differ in number between draws
-        return groups
+        return rows, groups
     with suppress(PriorUnavailableError):
         prior = sample_prior(posterior, model.mixture, model.spec.df, _N_PRIOR_DRAWS, rng)
         groups["prior"] = _parameters(model, prior)
@@ -143,7 +150,7 @@ def _data_groups(
     with suppress(PriorUnavailableError):
         terms = _log_prior(posterior, chains)
         groups["log_prior"] = {f"{k}_" if k in _SAMPLE_DIMS else k: v for k, v in terms.items()}
-    return groups
+    return rows, groups
 
 
 def _log_prior(posterior: Posterior, chains: Chains) -> Group:
