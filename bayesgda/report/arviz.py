@@ -13,16 +13,18 @@ from numpy.typing import ArrayLike
 
 from bayesgda.backend.arrays import Array
 from bayesgda.backend.errors import PriorUnavailableError, require_memory
+from bayesgda.backend.locks import IMPORT_LOCK
 from bayesgda.backend.trees import concatenate, merge_axes, take
 from bayesgda.core.draws import Draws
 from bayesgda.core.likelihood import pointwise_log_likelihood
 from bayesgda.data.labels import LabelsLike, read_counts
 from bayesgda.data.tables import TableLike
 from bayesgda.fitted.model import FittedModel
-from bayesgda.fitted.simulation import replicate
+from bayesgda.fitted.simulation import impute_draws, replicate
 from bayesgda.posterior.posterior import Posterior
 from bayesgda.posterior.prior_draws import sample_prior
 from bayesgda.posterior.target import Chains
+from bayesgda.report.panels import CHECKED_GROUPS, by_feature
 
 Group: TypeAlias = dict[str, Array]
 
@@ -63,7 +65,8 @@ def to_datatree(
         # ArviZ would read this total as one value per row, and under Gibbs it lags a sweep.
         groups["sample_stats"] = {k: v for k, v in chains.stats.items() if k != "log_likelihood"}
     if X is not None:
-        groups |= _data_groups(model, chains, X, y, sample_weight)
+        coords["row"], of_data = _data_groups(model, chains, X, y, sample_weight)
+        groups |= of_data
 
     of_parameters = {
         "weights": [component_dim],
@@ -72,19 +75,19 @@ def to_datatree(
     }
     of_rows = {"x": ["row", "feature"], "y": ["row"]}
     dims: dict[str, Any] = {"posterior": of_parameters, "prior": of_parameters}
-    dims |= dict.fromkeys(["observed_data", "posterior_predictive", "prior_predictive"], of_rows)
+    dims |= dict.fromkeys([*CHECKED_GROUPS, "constant_data"], of_rows)
     dims |= {"log_likelihood": {"x": ["row"]}}
     tree = {
         name: arviz_base.dict_to_dataset(
             variables,
             coords=coords,
             dims=dims.get(name, {}),
-            sample_dims=[] if name == "observed_data" else _SAMPLE_DIMS,
+            sample_dims=[] if name in ("observed_data", "constant_data") else _SAMPLE_DIMS,
             check_conventions=False,
         )
         for name, variables in groups.items()
     }
-    return xr.DataTree.from_dict(tree)
+    return xr.DataTree.from_dict(tree if X is None else tree | by_feature(tree, features))
 
 
 def _parameters(model: FittedModel, draws: Draws) -> Group:
@@ -108,25 +111,38 @@ def _prior_variables(model: FittedModel, chains: Chains, reserved: list[str]) ->
 
 def _data_groups(
     model: FittedModel, chains: Chains, X: TableLike, y: LabelsLike, sample_weight: ArrayLike | None
-) -> dict[str, Group]:
+) -> tuple[Array, dict[str, Group]]:
+    """Return the positions of the rows that bear on the posterior, and the groups about them."""
     posterior, classes = model.known_posterior, model.spec.component_class
     if posterior.size is not None:
         classes = np.zeros(chains.draws.n_components, int)
     values = model.schema.read(X)
-    n, labels = len(values), model.encode(y, len(values))
-    weights = read_counts(sample_weight, n)
+    labels, weights = model.encode(y, len(values)), read_counts(sample_weight, len(values))
+    # Other rows have a constant likelihood, on which ArviZ's importance sampling fails.
+    is_seen = ~np.isnan(values).all(1) | (labels is not None and labels >= 0)
+    rows = np.flatnonzero(is_seen & (weights > 0))
+    values, labels, weights = take((values, labels, weights), rows)
+    n = len(rows)
     what = "The posterior predictive draws, which fewer rows would shrink,"
     require_memory(what, math.prod(chains.draws.shape), *values.shape)
     rng = np.random.default_rng(posterior.seed)
+    completed = values
+    if np.isnan(values).any():
+        # Cells missing at random leave a biased sample, so checks are of completed data.
+        # ArviZ would also rank a NaN below every replicate.
+        completed = impute_draws(model, X, y, 1, rng)[0][np.ix_(rows, model.schema.kept)]
     groups = {
-        "observed_data": {"x": values} | ({} if labels is None else {"y": np.asarray(y).ravel()}),
+        "observed_data": {"x": completed},
+        # Replicates are drawn given the labels, so ArviZ must not compare those.
+        "constant_data": {"x": values}
+        | ({} if labels is None else {"y": np.asarray(y).ravel()[rows]}),
         "log_likelihood": {
             "x": weights * pointwise_log_likelihood(chains.draws, values, labels, classes)
         },
         "posterior_predictive": {"x": replicate(chains.draws, labels, classes, n, rng)},
     }
     if posterior.size is not None:  # the prior's variables then differ in number between draws
-        return groups
+        return rows, groups
     with suppress(PriorUnavailableError):
         prior = sample_prior(posterior, model.mixture, model.spec.df, _N_PRIOR_DRAWS, rng)
         groups["prior"] = _parameters(model, prior)
@@ -134,12 +150,13 @@ def _data_groups(
     with suppress(PriorUnavailableError):
         terms = _log_prior(posterior, chains)
         groups["log_prior"] = {f"{k}_" if k in _SAMPLE_DIMS else k: v for k, v in terms.items()}
-    return groups
+    return rows, groups
 
 
 def _log_prior(posterior: Posterior, chains: Chains) -> Group:
     """Evaluate each draw under its own candidate prior, centred so that their weights stay put."""
-    from bayesgda.posterior.model import log_prior
+    with IMPORT_LOCK:
+        from bayesgda.posterior.model import log_prior
 
     picks, pooled = chains.stats["candidate"], merge_axes((chains.draws, chains.sites))
     priors, group = posterior.candidates.models, dict[str, Any]()
