@@ -37,6 +37,7 @@ def main():
             (bg.GDA("VVE"), X),
             (bg.GMM(2, covariance_type="VVI", df="auto", random_state=0), gappy),
             (bg.GMMSearch([1, 2], covariance_types="VVV", random_state=0), X),
+            (bg.GMM(2, random_state=0), np.c_[X[:, :2], y]),
             (bg.BayesianQDA(**few), X),
             (bg.BayesianLDA(predictive="posterior", **few), X),
             (bg.BayesianQDA(**few), gappy),

@@ -110,13 +110,14 @@ def test_search_finds_one_gaussian(d, rounded):
 
 
 @pytest.mark.slow
-def test_searches_folds_and_tolerances_share_programs():
-    X = two(75, d=11)[0]  # a width for which no other test has compiled anything
-    programs = em.run_batch.__wrapped__._cache_size
-    before = programs()
+def test_searches_folds_and_tolerances_share_programs(monkeypatch):
+    X = two(75, d=3)[0]
+    monkeypatch.setattr("bayesgda.backend.programs.MOST_PROGRAMS", 10**9)
+    monkeypatch.setattr("bayesgda.backend.programs._jitted", jitted := {})
     bg.GMMSearch(random_state=0).fit(X)
+    programs = jitted[em.run_batch.__wrapped__]._cache_size
     after = programs()
-    assert after - before == 8  # four kinds of axes, with four slots and with nine
+    assert after == 8  # four kinds of axes, with four slots and with nine
     bg.GMMSearch(random_state=1).fit(X[:110])
     bg.GMM(5, covariance_type="VEE", tol=1e-5, random_state=0).fit(X[20:])
     assert programs() == after

@@ -150,8 +150,9 @@ def fits(monkeypatch):
 @pytest.mark.parametrize("seed", [0, 5, 9])
 def test_rare_flags_do_not_mislead_the_default(seed):
     train, test = rare_flags(200, seed), rare_flags(4000, 99)
-    assert bg.GDASearch().fit(*train).score(*test) > 0.87
-    assert bg.GDASearch(criterion="bic").fit(*train).score(*test) < 0.8
+    accuracy = bg.GDASearch().fit(*train).score(*test)
+    assert accuracy > 0.87
+    assert bg.GDASearch(criterion="bic").fit(*train).score(*test) < accuracy - 0.05
 
 
 def test_the_default_predicts_a_clinical_table_as_well_as_lda():

@@ -62,3 +62,10 @@ def test_rows_with_no_cell_leave_a_bayesian_classifier_its_closed_form(model):
     assert_allclose(actual.predict_proba(table), expected.predict_proba(table), atol=1e-9)
     ranked = bg.rank_models({"model": actual}, table, labels, max_refits=3)
     assert np.isfinite(ranked.elpd).all()
+
+
+@pytest.mark.slow
+def test_many_rows_with_no_cell_still_count_towards_their_class():
+    table, labels = np.vstack([X, np.full((len(X), 3), np.nan)]), np.r_[y, np.zeros(len(X), int)]
+    fit = bg.BayesianGDA("VVI", random_state=0).fit(table, labels)
+    assert fit.weights_[0] == pytest.approx((labels == 0).mean(), abs=0.02)

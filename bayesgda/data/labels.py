@@ -7,6 +7,7 @@ from enum import Enum
 from typing import Any, TypeAlias
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 from sklearn.utils import column_or_1d
@@ -63,8 +64,6 @@ def read_raw_weights(sample_weight: ArrayLike | None, n_rows: int) -> Float[Arra
 
 def as_labels(y: LabelsLike) -> LabelsLike:
     """Return a one-dimensional array, of NumPy's or of pandas', in which no label changed type."""
-    import pandas as pd
-
     if type(y) is np.ndarray and y.ndim == 1 and y.dtype.isnative:
         return y
     if isinstance(y, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
@@ -90,8 +89,6 @@ def read_labels(
 
     A class whose rows all have weight zero is left out.
     """
-    import pandas as pd
-
     if y is None:
         raise ValueError("This estimator requires y to be passed, but the target y is None.")
     y = as_labels(y)
@@ -134,8 +131,6 @@ def encode_labels(
 
 def read_classes(classes: LabelsLike, unlabeled: object) -> np.ndarray:
     """Return a list of classes sorted, without repeats or the marker of unlabelled rows."""
-    import pandas as pd
-
     values = np.asarray(pd.factorize(as_labels(classes))[1])
     if unlabeled is not None and not pd.isna(unlabeled):
         values = values[np.array([value != unlabeled for value in values.tolist()], dtype=bool)]

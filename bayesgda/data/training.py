@@ -17,7 +17,7 @@ from bayesgda.core.specification import Specification
 from bayesgda.data.chunk import Chunk
 from bayesgda.data.columns import Span, span_of
 from bayesgda.data.combinations import Combination, as_relations, combinations, constants
-from bayesgda.data.dataset import Dataset
+from bayesgda.data.dataset import Dataset, class_totals
 from bayesgda.data.gappy_columns import ranges, redundant_with_gaps
 from bayesgda.data.labels import LabelsLike, read_labels, read_raw_weights
 from bayesgda.data.schema import Schema
@@ -133,13 +133,21 @@ class TrainingData:
         return TrainingData(schema, rows, self.precision, totals=self.totals).without_redundant()
 
     def without_empty_rows(self, spec: Specification) -> TrainingData:
-        """Drop the rows that have no cell, if nothing else in a fit would be latent."""
+        """Drop the rows that have no cell, if nothing else in a fit would be latent.
+
+        Their labels go too, so they stay unless that moves each class's count by under half of
+        its sampling error.
+        """
         rows = self.rows
         if not rows.has_gaps or spec.df is not None or spec.is_mixture:
             return self
         numbered = replace(rows, labels=np.arange(rows.n_rows))
         weights = np.array(rows.counts)
         weights[np.concatenate(numbered.map(_empty_rows))] = 0
+        before = class_totals(rows.classes, spec.n_classes, rows.counts)
+        lost = before - class_totals(rows.classes, spec.n_classes, weights)
+        if (lost > np.sqrt(before) / 2).any():
+            return self
         rest = _noting_gaps(replace(rows, weights=weights), self.schema)
         return self if what_is_latent(spec, rest) else self.reweighted(weights)
 

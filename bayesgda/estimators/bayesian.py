@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 
 from bayesgda.backend.arrays import read_only
@@ -29,7 +30,6 @@ from bayesgda.priors.protocol import Prior
 from bayesgda.report.trust import reasons_for_doubt
 
 if TYPE_CHECKING:
-    import pandas as pd
     import xarray as xr
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
+import pandas as pd
 from numpy.typing import ArrayLike
 
 from bayesgda.backend.options import require_choice
@@ -25,9 +25,6 @@ from bayesgda.posterior.fitting import fit_moments, fit_rows, scatters_needed
 from bayesgda.predictive.fitting import fit_stack, stack_of_moments
 from bayesgda.priors.defaults import PriorOption, read_prior
 from bayesgda.report.display import predictive_table
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 class BayesianGDA(Classifier, Bayesian):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
+import pandas as pd
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
@@ -23,9 +23,6 @@ from bayesgda.posterior.fitting import fit_rows, fit_unknown_size
 from bayesgda.priors.defaults import PriorOption, read_prior
 from bayesgda.priors.mixtures import read_size_prior
 from bayesgda.report.display import size_table
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 class BayesianGMM(Clusterer, Bayesian):

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 from sklearn.base import ClassifierMixin
@@ -39,9 +40,6 @@ from bayesgda.estimators.cautions import warn_of_wild_row
 from bayesgda.estimators.predictions import MixtureEstimator
 from bayesgda.fitted.decisions import least_cost, most_likely_shares
 from bayesgda.fitted.model import FittedModel, UnfinishedFit
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 class Classifier(ClassifierMixin, MixtureEstimator):
@@ -209,8 +207,6 @@ class Classifier(ClassifierMixin, MixtureEstimator):
         pandas.Series
             Categorical, and missing where it abstains, so ``.isna()`` finds the abstentions.
         """
-        import pandas as pd
-
         proba, K = np.asarray(self.predict_proba(X)), len(self.classes_)
         if isinstance(costs, pd.DataFrame):
             costs = costs.reindex(index=self.classes_, columns=self.classes_)
@@ -236,8 +232,6 @@ class Classifier(ClassifierMixin, MixtureEstimator):
         pandas.Series
             Indexed by class.
         """
-        import pandas as pd
-
         model, K = self._model, len(self.classes_)
         impartial = model.with_options(np.full(K, 1 / K), unlabeled=None).rule
         shares = most_likely_shares(np.asarray(model.schema.apply(impartial.proba, X)))

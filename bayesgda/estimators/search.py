@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted
 
@@ -15,9 +16,6 @@ from bayesgda.fitted.model import FittedModel
 from bayesgda.report.display import describe
 from bayesgda.report.page import Page
 from bayesgda.selection.mixtures import SearchResult
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _DELEGATED = "sample", "impute", "bic", "aic", "icl", "decide", "estimate_class_prior"
 
@@ -34,8 +32,6 @@ class ModelSearch(Estimator):
         self, result: SearchResult, winner: Any, criterion: str, parameters: tuple[str, ...]
     ) -> None:
         """Store a search's table, and give its best fit and `parameters` to `winner`."""
-        import pandas as pd
-
         best_params = {name: result.records[0][name] for name in parameters}
         results = pd.DataFrame(result.records)
         self.best_estimator_ = winner.set_params(**best_params).hold(result.best)

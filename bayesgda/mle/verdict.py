@@ -45,11 +45,15 @@ def bound_for(problem: Problem, run: Run) -> Bound | None:
     is_propped_up = run.bound is None and run.structure.shape == "V" and is_flat.any()
     if not (has_failed or is_propped_up) or not np.isfinite(moments.scatters.values).all():
         return None
-    needed = RowsNeeded.of(run.structure, moments.means.shape[1])
+    K, d = is_flat.shape
+    never_varies = problem.groups.squares[problem.component_class(K)] == 0
+    if (is_flat & never_varies).any():  # a class with no spread has no estimate, as without EM
+        return None
+    needed = RowsNeeded.of(run.structure, d)
     has_repeats = _has_repeats(problem, run, needed)
     if (falls_short(run.support, needed.to_estimate) & ~has_repeats).any():
         return None
-    earlier = run.bound or Bound.of(problem.steps, len(is_flat))
+    earlier = run.bound or Bound.of(problem.steps, K)
     bound = earlier.with_planes(moments, floors)
     is_new = (bound.ridge > earlier.ridge).any(1)
     if (is_new & (run.support < needed.to_trust) & ~has_repeats).any():

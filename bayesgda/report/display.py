@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
+import pandas as pd
 
 from bayesgda.backend.arrays import Array
 from bayesgda.core.specification import Specification
@@ -14,9 +14,6 @@ from bayesgda.mle.estimate import Estimate
 from bayesgda.posterior.posterior import Posterior
 from bayesgda.posterior.size_posterior import SizePosterior
 from bayesgda.report.page import MOST_COLUMNS, Page, counted, title, to_resolution
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _METHODS = {"exact": "exact posterior", "gibbs": "Gibbs sampling", "nuts": "NUTS"}
 _SIZES_SHOWN = 3
@@ -39,8 +36,6 @@ def describe(estimator: object, model: FittedModel) -> Page:
 
 def size_table(size: SizePosterior) -> pd.DataFrame:
     """Tabulate the prior and posterior probability of each number of components and clusters."""
-    import pandas as pd
-
     numbers = np.arange(1, len(size.log_prior) + 1)
     table = {
         "prior": np.exp(size.log_prior),
@@ -52,8 +47,6 @@ def size_table(size: SizePosterior) -> pd.DataFrame:
 
 def predictive_table(model: FittedModel) -> pd.DataFrame:
     """Tabulate what a Bayesian classifier's probabilities are an average of."""
-    import pandas as pd
-
     if model.stack is None:
         index = pd.Index(["posterior"], name="candidate")
         return pd.DataFrame({"weight": 1.0, "temperature": 1.0}, index)
@@ -158,8 +151,6 @@ def _posterior_facts(posterior: Posterior) -> dict[str, str]:
 
 
 def _estimates(model: FittedModel) -> pd.DataFrame:
-    import pandas as pd
-
     variances = model.mixture.variances
     if model.estimate is not None and model.estimate.is_bounded is not None:
         variances = np.where(model.estimate.is_bounded, variances.max(0), variances)
