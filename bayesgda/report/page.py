@@ -7,6 +7,7 @@ import re
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 MOST_COLUMNS = 10
 _TABLE_OPTIONS: dict[str, Any] = {
