@@ -94,14 +94,15 @@ def test_search_is_at_least_as_good_as_mclust(name):
 
 
 @pytest.mark.parametrize("code", CODES)
+@pytest.mark.slow
 def test_search_recovers_structure_and_size(code):
     X, y = simulate_structure(code, 200, seed=0)
-    search = bg.GMMSearch(random_state=0).fit(X)
+    search = bg.GMMSearch(range(1, 6), random_state=0).fit(X)
     assert search.best_params_ == {"covariance_type": code, "n_components": 3}
     assert adjusted_rand_score(y, search.predict(X)) > 0.9
 
 
-@pytest.mark.parametrize("d", [1, 2, 3])
+@pytest.mark.parametrize("d", [1, *(pytest.param(d, marks=pytest.mark.slow) for d in (2, 3))])
 @pytest.mark.parametrize("rounded", [False, True])
 def test_search_finds_one_gaussian(d, rounded):
     X = 1.5 * np.random.default_rng(d).normal(size=(200, d))

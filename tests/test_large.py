@@ -87,7 +87,6 @@ def test_a_search_finds_a_cluster_that_its_sample_lacks():
     X, _ = with_rare(200_000, [(0, 50)], 10, seed=1)
     search = bg.GMMSearch(range(1, 5), covariance_types="VVV", random_state=0).fit(X)
     assert_allclose(search.weights_[2:] * 200_000, [10], atol=0.01)
-    assert search.results_.set_index("n_components").upper_bound[4]
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -27,6 +27,7 @@ WITHIN = {
     "EVV": "EVE EEV",
     "VVV": "VVE VEV EVV",
 }
+TABLES = ["iris", pytest.param("faithful", marks=pytest.mark.slow)]
 
 
 @cache
@@ -38,7 +39,7 @@ def cells(name):
     return searched(name).results_.set_index(["covariance_type", "n_components"]).sort_index()
 
 
-@pytest.mark.parametrize("name", ["iris", "faithful"])
+@pytest.mark.parametrize("name", TABLES)
 def test_no_cell_is_worse_than_mclust(name):
     table = cells(name)
     for code, values in reference(name)["search"]["bic_table"].items():
@@ -48,7 +49,7 @@ def test_no_cell_is_worse_than_mclust(name):
     assert table.converged.mean() > 0.9
 
 
-@pytest.mark.parametrize("name", ["iris", "faithful"])
+@pytest.mark.parametrize("name", TABLES)
 def test_a_wider_model_never_has_a_lower_likelihood(name):
     table = cells(name).log_likelihood.unstack(0)
     assert not (table.diff() < -1e-4).any(axis=None)

@@ -39,6 +39,7 @@ def test_supervised_selection_finds_the_truth():
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow
 def test_unsupervised_selection_finds_the_truth(seed):
     selector = bg.VariableSelector(n_components=[2, 3, 4], random_state=0).fit(simulate(seed)[0])
     assert selected(selector) == ["a", "b"]

@@ -78,6 +78,7 @@ def test_dask_gives_the_same_fit_and_predicts_lazily(client, model):
     assert (labels.compute() == expected.predict(X)).all()
 
 
+@pytest.mark.slow
 def test_a_worker_lost_in_the_middle_of_em_changes_nothing(client, tmp_path):
     X, y = two(6000, 3)
     log = tmp_path / "loads"

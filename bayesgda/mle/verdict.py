@@ -8,6 +8,7 @@ from jaxtyping import Bool, Float
 from bayesgda.backend.arrays import Array
 from bayesgda.mle.collapse import ON_TIES, explain_collapse, find_flaw
 from bayesgda.mle.enough_rows import RowsNeeded, falls_short
+from bayesgda.mle.labelled import SINGULAR
 from bayesgda.mle.plans import Run
 from bayesgda.mle.problem import Problem
 from bayesgda.mle.rounding import lattice_charge, tie_charge
@@ -46,9 +47,10 @@ def bound_for(problem: Problem, run: Run) -> Bound | None:
     if not (has_failed or is_propped_up) or not np.isfinite(moments.scatters.values).all():
         return None
     K, d = is_flat.shape
-    never_varies = problem.groups.squares[problem.component_class(K)] == 0
-    if (is_flat & never_varies).any():  # a class with no spread has no estimate, as without EM
-        return None
+    groups = problem.groups
+    never_varies = groups.squares <= SINGULAR * groups.counts[:, None] * problem.steps**2
+    if (is_flat & never_varies[problem.component_class(K)]).any():
+        return None  # a class with no spread has no estimate, as without EM
     needed = RowsNeeded.of(run.structure, d)
     has_repeats = _has_repeats(problem, run, needed)
     if (falls_short(run.support, needed.to_estimate) & ~has_repeats).any():
