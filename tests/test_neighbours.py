@@ -27,7 +27,7 @@ import bayesgda as bg
 from bayesgda.backend import programs
 from bayesgda.backend.threads import map_threads, n_cores, serial_blas
 
-FEW = {"n_draws": 20, "n_warmup": 20, "n_chains": 1, "random_state": 0}
+FEW = {"n_draws": 20, "n_warmup": 100, "n_chains": 1, "random_state": 0}
 PATIENCE = 200  # seconds, after which a wait is a hang
 few_draws = pytest.mark.filterwarnings("ignore::bayesgda.SamplingWarning")
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, /proc or file limits")

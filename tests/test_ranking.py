@@ -79,10 +79,12 @@ def test_mixtures_are_scored_on_their_density():
 
 
 @pytest.mark.slow
-def test_importance_sampling_agrees_with_the_exact_answer():
+def test_importance_sampling_agrees_with_the_exact_answer(monkeypatch):
     X, y = two(n=40, gap=2.0)
     options = {"prior": FIXED, "class_prior": [0.3, 0.7], "random_state": 0}
-    # A row with neither cells nor a label changes no posterior, but calls for the sampler.
+    # A row with neither cells nor a label changes no posterior, but if kept calls for the sampler.
+    keep = "bayesgda.data.training.TrainingData.without_empty_rows"
+    monkeypatch.setattr(keep, lambda self, spec: self)
     padded = np.vstack([X, [np.nan, np.nan]]), np.append(y, -1)
     row = ranked(bg.BayesianQDA(unlabeled=-1, **options), *padded)
     assert row.method.startswith("PSIS")

@@ -104,7 +104,7 @@ class Scatter(ABC):
         """Divide each matrix by its count; where that is zero, it is left as it is."""
         return type(self)(safe_divide(self.values, append_axes(counts, self.n_axes)))
 
-    def in_units(self, factors: Float[Array, "*batch G d"]) -> Self:
+    def in_units(self, factors: Float[Array, "*batch d"]) -> Self:
         """Return ``diag(factors) W diag(factors)``: the scatters once the columns are rescaled."""
         return type(self)(self.values * self.outer(factors).values)
 

@@ -74,7 +74,7 @@ def move_rows(
     prior: Conjugate,
     x: Float[Array, "d n"],
     members: Float[Array, "K n"],
-    log_openings: Float[Array, " K"],
+    log_openings: Float[Array, " numbers"],
     rng: Stream,
 ) -> Float[Array, "K n"]:
     """Draw each of a run of rows' clusters in turn, given all the other rows' clusters.

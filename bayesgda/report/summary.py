@@ -49,6 +49,8 @@ def summarise(model: FittedModel, prob: float, *, diagnostics: bool = True) -> p
         for name, values in named_parameters(model, draws, draws.sigma.layout).items()
         if values.size == 1 or np.ptp(values) > 0
     }
+    if not named:
+        raise ValueError("The chain never moved, so there is nothing to summarise; raise n_warmup.")
     traces = np.stack(list(named.values()))
     pooled = traces.reshape(len(traces), -1)
     lower, upper = np.quantile(pooled, [(1 - prob) / 2, (1 + prob) / 2], axis=1)
