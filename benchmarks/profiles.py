@@ -69,8 +69,6 @@ def profiles():
     for model, name in (
         (bg.GMM(3, random_state=0), "iris"),
         (bg.GMM(4, random_state=0), "Vehicle"),
-        (bg.GMMSearch(random_state=0), "galaxies"),
-        (bg.GMMSearch(random_state=0), "Sonar"),
     ):
         shares = _python_shares(partial(model.fit, load(name)[0]), _EXPLORING)
         rows.append({"fit": f"{type(model).__name__}, {name}", **shares})

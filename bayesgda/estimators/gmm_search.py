@@ -41,7 +41,7 @@ class GMMSearch(ModelSearch):
     criterion : {"bic", "icl", "aic"}, default "bic"
         Lower is better.
     complete_table : bool, default True
-        With False, only the leaders are searched fully. That is about ten times as fast.
+        With False, only the leaders are searched fully. That is about six times as fast.
     df : float or "auto", optional
         As in `GMM`.
     random_state : int or Generator, optional
