@@ -29,7 +29,7 @@ def neighbours(problem: Problem, mixture: Mixture, rng: np.random.Generator) -> 
     if len(np.unique(labels)) < K:
         return []
     found = []
-    for group in np.flatnonzero(np.bincount(classes)[classes] > 1).tolist():
+    for group in np.flatnonzero(problem.is_latent(K)).tolist():
         kin = [*np.flatnonzero(classes == classes[group]), K]
         for split in _splits(problem, labels, group, rng):
             halved = _fitted(problem, split)

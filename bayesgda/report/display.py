@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -95,10 +96,7 @@ def _model_facts(model: FittedModel) -> dict[str, str]:
     facts = {"Model": f"{family}, {code}; {', '.join(sizes)}"}
     if not schema.keeps_all:
         aside, names = np.flatnonzero(~schema.is_kept), schema.column_names
-        listed = ", ".join(str(names[j]) for j in aside[:MOST_COLUMNS])
-        if len(aside) > MOST_COLUMNS:
-            listed += f" and {len(aside) - MOST_COLUMNS} more"
-        facts["Set aside"] = f"{listed} (constant or redundant)"
+        facts["Set aside"] = f"{_listed([names[j] for j in aside])} (constant or redundant)"
     if model.unseen_pairs is not None:
         pairs = model.unseen_pairs.describe(schema)
         facts["Not identified"] = f"covariance of {pairs} (never observed together)"
@@ -126,10 +124,15 @@ def _describe_bounds(model: FittedModel, is_bounded: Array) -> str:
     features, components = model.schema.feature_names, model.component_names
     kind = _kind_of_group(model)
     places = [f"{features[j]} in {kind} {components[k]}" for k, j in np.argwhere(is_bounded)]
-    listed = ", ".join(places[:MOST_COLUMNS])
-    if len(places) > MOST_COLUMNS:
-        listed += f" and {len(places) - MOST_COLUMNS} more"
-    return f"{listed} (tied, so the variance rests on the column's resolution)"
+    return f"{_listed(places)} (tied, so the variance rests on the column's resolution)"
+
+
+def _listed(items: Sequence[object]) -> str:
+    """Name the first few items, and count the rest."""
+    text = ", ".join(map(str, items[:MOST_COLUMNS]))
+    if len(items) > MOST_COLUMNS:
+        text += f" and {len(items) - MOST_COLUMNS} more"
+    return text
 
 
 def _posterior_facts(posterior: Posterior) -> dict[str, str]:
